@@ -1,12 +1,13 @@
 #include "server/answer.h"
 
-#include "base/size.h"
-
 #include <math.h>
 #include <string.h>
 
 /* Logprobs never go below this, as in OpenAI's API, because JSON cannot spell minus infinity. */
 #define MIN_LOGPROB (-9999.0)
+/* A pass adds a few hundred bytes. A log grows much earlier, so a refused loan can be tried again.
+ */
+#define LOG_HEADROOM_BYTES (FIRST_LOG_BYTES / 2)
 
 /* Starts a record in Answer's `records`. The record's logprobs follow, and then its text. */
 typedef struct RecordHeader {
@@ -15,22 +16,53 @@ typedef struct RecordHeader {
     uint32_t text_length : 24;
 } RecordHeader;
 
-bool answer_reserve(Answer *answer, Ledger *ledger, uint64_t bytes) {
-    answer->records = ledger_alloc(ledger, bytes);
-    answer->capacity = answer->records != NULL ? bytes : 0;
+bool answer_reserve(Answer *answer, Ledger *first_logs) {
+    answer->records = ledger_alloc(first_logs, FIRST_LOG_BYTES);
+    answer->capacity = answer->records != NULL ? FIRST_LOG_BYTES : 0;
     return answer->records != NULL;
 }
 
-bool answer_compact(Answer *answer, Ledger *ledger) {
-    const size_t size = atomic_load(&answer->size);
-    uint8_t *copy = answer->records != NULL ? ledger_alloc(ledger, size) : NULL;
+static bool has_grown(const Answer *answer) {
+    return answer->capacity > FIRST_LOG_BYTES;
+}
+
+static bool move_log(Answer *answer, Ledger *ledger, size_t capacity) {
+    uint8_t *copy = answer->records != NULL ? ledger_alloc(ledger, capacity) : NULL;
     if (copy != NULL) {
-        memcpy(copy, answer->records, size);
+        memcpy(copy, answer->records, atomic_load(&answer->size));
         ledger_free(answer->records);
         answer->records = copy;
-        answer->capacity = size;
+        answer->capacity = capacity;
     }
     return copy != NULL;
+}
+
+static size_t next_capacity(const Answer *answer) {
+    return answer->capacity + size_min(answer->capacity, MIB);
+}
+
+uint64_t answer_growth_bytes(const Answer *answer) {
+    if (answer->capacity - atomic_load(&answer->size) >= LOG_HEADROOM_BYTES) {
+        return 0;
+    }
+    return ledger_cost(next_capacity(answer)) - (has_grown(answer) ? answer->capacity : 0);
+}
+
+void answer_grow(Answer *answer, Ledger *ledger) {
+    const size_t capacity = next_capacity(answer);
+    if (!has_grown(answer)) {
+        (void)move_log(answer, ledger, capacity);
+        return;
+    }
+    uint8_t *records = ledger_resize(ledger, answer->records, capacity);
+    if (records != NULL) {
+        answer->records = records;
+        answer->capacity = capacity;
+    }
+}
+
+bool answer_compact(Answer *answer, Ledger *ledger) {
+    return has_grown(answer) || move_log(answer, ledger, atomic_load(&answer->size));
 }
 
 void answer_release(Answer *answer) {
@@ -40,6 +72,7 @@ void answer_release(Answer *answer) {
 
 void answer_restart(Answer *answer, bool may_have_been_read) {
     answer->write_offset = 0;
+    answer->has_overflowed = false;
     if (!may_have_been_read) {
         atomic_store(&answer->size, 0);
         answer->part_kinds = 0;
@@ -96,6 +129,7 @@ static bool append(Answer *answer, const snug_part *part, const TokenLogprob *lo
     const size_t bytes = sizeof header + logprob_bytes + part->text_length;
     if (header.text_length != part->text_length ||
         bytes > answer->capacity - answer->write_offset) {
+        answer->has_overflowed = true;
         return false;
     }
     const TextView fields[] = {{(const char *)&header, sizeof header},

@@ -1,12 +1,15 @@
 /* One answer as it is generated: a compact log that the worker appends to while the HTTP thread
- * reads it. The log has room for the whole answer, so the worker never waits for a slow client. */
+ * reads it. The log grows to hold the whole answer, so the worker never waits for a slow client. */
 #ifndef SNUG_SERVER_ANSWER_H
 #define SNUG_SERVER_ANSWER_H
 
 #include "base/ledger.h"
+#include "base/size.h"
 #include "base/text_view.h"
 
 #define MAX_TOP_LOGPROBS 20
+/* A log starts with this size, which holds about 4,000 tokens before it has to grow. */
+#define FIRST_LOG_BYTES (64 * KIB)
 
 typedef struct TokenLogprob {
     int32_t token;
@@ -19,6 +22,7 @@ typedef struct Answer {
     _Atomic size_t size; /* the bytes of `records` that the reader may see */
     size_t write_offset; /* below `size` while a restarted job replays what is already logged */
     uint32_t part_kinds; /* bit k is set once the log has text of snug_part_kind k */
+    bool has_overflowed; /* a record did not fit, so the answer is incomplete */
 } Answer;
 
 /* One record of the log: a part of the answer. A token's first part carries its logprobs. */
@@ -34,8 +38,14 @@ static inline uint64_t answer_logprob_bytes(uint32_t top_logprobs) {
     return (1 + top_logprobs) * sizeof(TokenLogprob);
 }
 
-bool answer_reserve(Answer *answer, Ledger *ledger, uint64_t bytes);
-/* Moves a finished log to `ledger`, trimmed to its size. Returns false if `ledger` has no room. */
+/* Takes the answer's first log from `first_logs`. */
+bool answer_reserve(Answer *answer, Ledger *first_logs);
+/* Returns what answer_grow would allocate, or 0 if the log has room for another pass. */
+uint64_t answer_growth_bytes(const Answer *answer);
+/* Enlarges the log in `ledger`, if that has room. Nobody may read the log meanwhile. */
+void answer_grow(Answer *answer, Ledger *ledger);
+/* Makes a finished answer give up its first log, by moving it to `ledger`, trimmed to its size.
+ * Returns false if `ledger` has no room. */
 bool answer_compact(Answer *answer, Ledger *ledger);
 void answer_release(Answer *answer);
 

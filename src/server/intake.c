@@ -8,12 +8,36 @@
 #include <string.h>
 #include <time.h>
 
+/* A first try covers a body of one-digit token ids, which needs the most for its length. */
+#define FIRST_TRY_BYTES MIB
+#define FIRST_TRY_BYTES_PER_BODY_BYTE 32
+#define ROOM_GROWTH_FACTOR 4
+/* Scratch leaves this fraction of a try's room to what the request keeps. */
+#define KEPT_FRACTION 8
+
+/* Returns whether a library call that was preparing a prompt has succeeded, and otherwise rejects
+ * the request with the call's `error`. */
+static bool check_status(const RequestParser *parser, snug_status status, const snug_error *error) {
+    if (status == SNUG_NO_FIT && !parser->has_most_scratch) {
+        return REJECT_NO_MEMORY(parser->rejection);
+    }
+    if (status == SNUG_NO_FIT) {
+        return REJECT(parser->rejection, REJECTED_TOO_LARGE, NULL,
+                      "the request needs more memory than the server allows for one. Shorten it, "
+                      "or raise --max-body (%s)",
+                      error->message);
+    }
+    const RejectionKind kind =
+        status == SNUG_FAILED ? REJECTED_SERVER_ERROR : REJECTED_INVALID_REQUEST;
+    return status == SNUG_OK || REJECT(parser->rejection, kind, NULL, "%s", error->message);
+}
+
 static bool parse_body(RequestParser *parser, TextView body) {
     snug_error error;
     const snug_status status =
         json_parse(parser->arena, "the body", body.data, body.length, &parser->body, &error);
     if (status == SNUG_NO_FIT) {
-        return rejection_check(parser->rejection, status, &error);
+        return check_status(parser, status, &error);
     }
     if (status != SNUG_OK) {
         return REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "%s", error.message);
@@ -69,29 +93,37 @@ static bool copy_token_ids(Choice *choice, const Value *ids, Rejection *rejectio
     return prompt != NULL;
 }
 
+/* Counts the text's tokens, and keeps them as the prompt if they are no more than `capacity`. */
+static bool tokenize_up_to(Choice *choice, TextView text, size_t capacity,
+                           const RequestParser *parser) {
+    int32_t *ids = ledger_alloc(parser->arena->ledger, capacity * sizeof *ids);
+    snug_error error;
+    const snug_status status =
+        ids == NULL ? FAIL_MEMORY(parser->arena->ledger, "the prompt", &error)
+                    : snug_tokenize_within(choice->request->served->model, text.data, text.length,
+                                           0, working_bytes_left(parser), ids, capacity,
+                                           &choice->prompt_tokens, &error);
+    bool valid = check_status(parser, status, &error) && ids != NULL &&
+                 check_prompt_length(choice, parser->rejection);
+    if (valid && choice->prompt_tokens <= capacity) {
+        int32_t *prompt = allocate_prompt(choice, parser->rejection);
+        valid = prompt != NULL && memcpy(prompt, ids, choice->prompt_tokens * sizeof *ids);
+    }
+    ledger_free(ids);
+    return valid;
+}
+
 static bool tokenize_text(Choice *choice, TextView text, const RequestParser *parser) {
-    const ServedModel *served = choice->request->served;
     const char *name = choice->request->prompt_parameter;
     if (!utf8_is_valid(text)) {
         return REJECT(parser->rejection, REJECTED_INVALID_VALUE, name, "'%s' is not valid Unicode",
                       name);
     }
-    const uint32_t context = snug_plan_describe(served->plan)->context;
-    int32_t *ids = ledger_alloc(parser->arena->ledger, context * sizeof *ids);
-    snug_error error;
-    const snug_status status = ids == NULL
-                                   ? FAIL_MEMORY(parser->arena->ledger, "the prompt", &error)
-                                   : snug_tokenize_within(served->model, text.data, text.length, 0,
-                                                          working_bytes_left(parser), ids, context,
-                                                          &choice->prompt_tokens, &error);
-    const bool has_ids = rejection_check(parser->rejection, status, &error) && ids != NULL;
-    int32_t *prompt = has_ids ? allocate_prompt(choice, parser->rejection) : NULL;
-    if (prompt != NULL) {
-        memcpy(prompt, ids, choice->prompt_tokens * sizeof *ids);
-        choice->prompt_characters = utf8_count(text);
-    }
-    ledger_free(ids);
-    return prompt != NULL;
+    choice->prompt_characters = utf8_count(text);
+    /* A text seldom has more tokens than bytes, apart from those that the model puts around it. */
+    const uint32_t context = snug_plan_describe(choice->request->served->plan)->context;
+    return tokenize_up_to(choice, text, size_min(text.length + 16, context), parser) &&
+           (choice->prompt != NULL || tokenize_up_to(choice, text, choice->prompt_tokens, parser));
 }
 
 /* Renders the prompt into a snug_turn, which also tracks the answer, so each choice needs one. */
@@ -106,7 +138,7 @@ static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t ma
     snug_error error;
     const snug_status status = snug_turn_create_from_value(served->chat, parser->conversation,
                                                            &options, &choice->options.turn, &error);
-    if (!rejection_check(rejection, status, &error)) {
+    if (!check_status(parser, status, &error)) {
         return false;
     }
     const snug_turn_info *turn = snug_turn_describe(choice->options.turn);
@@ -121,7 +153,7 @@ static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t ma
                       size_format(turn->held_bytes).text, size_format(max_bytes).text);
     }
     if (!ledger_charge(choice->request->ledger, turn->held_bytes)) {
-        return REJECT_BUSY(rejection, REQUESTS_MEMORY_FULL);
+        return REJECT_NO_MEMORY(rejection);
     }
     choice->turn_bytes = turn->held_bytes;
     return true;
@@ -179,29 +211,28 @@ static bool add_choices(const Intake *intake, const RequestParser *parser) {
         /* Returns this choice's freed scratch to the system, before the next takes its own. */
         os_trim_heap();
     }
-    if (rejection->kind == REJECTED_BUSY && request->choice_count > 1 && intake->queued == 0) {
-        request_reject_choices(request, rejection);
-    }
     return valid;
 }
 
-Request *intake_read(const Intake *intake, TextView body, Rejection *rejection) {
-    Request *request = check_queue_space(intake, 1, rejection)
-                           ? request_alloc(intake->ledger, sizeof *request, rejection)
-                           : NULL;
+/* Reads the body with `scratch_bytes`, which the caller has charged to the requests' memory. */
+static Request *read_request(const Intake *intake, TextView body, uint64_t scratch_bytes,
+                             Rejection *rejection) {
+    Request *request = request_alloc(&intake->memory->ledger, sizeof *request, rejection);
     if (request == NULL) {
         return NULL;
     }
     *request = (Request){.answers_per_prompt = 1,
                          .top_logprobs = -1,
                          .cache_prompt = true,
-                         .ledger = intake->ledger,
+                         .ledger = &intake->memory->ledger,
                          .created = time(NULL)};
+    os_mutex_init(&request->logs_lock);
     Ledger working;
-    ledger_init(&working, intake->sizes->working_bytes);
+    ledger_init(&working, scratch_bytes);
     Arena arena = {.ledger = &working};
     RequestParser parser = {.registry = intake->registry,
                             .arena = &arena,
+                            .has_most_scratch = scratch_bytes == intake->sizes->working_bytes,
                             .rejection = rejection,
                             .request = request,
                             .prompt_count = 1};
@@ -213,4 +244,44 @@ Request *intake_read(const Intake *intake, TextView body, Rejection *rejection) 
     arena_release(&arena);
     os_trim_heap();
     return request;
+}
+
+static Request *try_to_read(const Intake *intake, TextView body, uint64_t room,
+                            Rejection *rejection) {
+    const uint64_t scratch = size_min(room - room / KEPT_FRACTION, intake->sizes->working_bytes);
+    if (!ledger_charge(&intake->memory->ledger, scratch)) {
+        (void)REJECT_NO_MEMORY(rejection);
+        return NULL;
+    }
+    Request *request = read_request(intake, body, scratch, rejection);
+    ledger_refund(&intake->memory->ledger, scratch);
+    return request;
+}
+
+Request *intake_read(const Intake *intake, TextView body, IntakeProgress *progress,
+                     Rejection *rejection) {
+    if (!check_queue_space(intake, 1, rejection)) {
+        return NULL;
+    }
+    const uint64_t most_scratch = intake->sizes->working_bytes;
+    const uint64_t ample = most_scratch + most_scratch / (KEPT_FRACTION - 1) + 1;
+    if (progress->room == 0) {
+        progress->room =
+            size_min(FIRST_TRY_BYTES + body.length * FIRST_TRY_BYTES_PER_BODY_BYTE, ample);
+    }
+    const bool was_refused = request_memory_was_refused(intake->memory, progress->ticket);
+    for (;;) {
+        const uint64_t room = size_min(request_memory_room(intake->memory), progress->room);
+        if (room < progress->room && !was_refused) {
+            progress->ticket = request_memory_ask(intake->memory, progress->room);
+            return NULL;
+        }
+        Request *request = try_to_read(intake, body, room, rejection);
+        if (rejection->kind != REJECTED_NO_MEMORY || room < progress->room) {
+            return request;
+        }
+        *rejection = (Rejection){0};
+        /* Past `ample`, the room that is lacking is for the prompts of many choices. */
+        progress->room = room < ample ? size_min(room * ROOM_GROWTH_FACTOR, ample) : room * 2;
+    }
 }

@@ -119,6 +119,7 @@ void plan_json_write(JsonWriter *out, const snug_plan *plan, PlanDetail detail) 
     WRITE_COUNT(out, info, cache_bytes);
     WRITE_COUNT(out, info, scratch_bytes);
     WRITE_COUNT(out, info, overhead_bytes);
+    WRITE_COUNT(out, info, loan_bytes);
     WRITE_COUNT(out, info, sequences);
     WRITE_STRING(out, info, cache_type_k);
     WRITE_STRING(out, info, cache_type_v);

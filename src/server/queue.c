@@ -1,11 +1,10 @@
 #include "server/queue.h"
 
-snug_status queue_open(Queue *queue, const ServedModel *served, const ServerSizes *sizes,
+snug_status queue_open(Queue *queue, const ServedModel *served, RequestMemory *memory,
                        ServerLog log, OsEvent wakeup, snug_error *error) {
-    *queue = (Queue){.sizes = sizes};
-    ledger_init(&queue->requests, sizes->requests_bytes);
-    ledger_init(&queue->answers, sizes->answers_bytes);
-    TRY(worker_start(&queue->worker, served, log, wakeup, error));
+    *queue = (Queue){.sizes = memory->sizes, .memory = memory};
+    ledger_init(&queue->first_logs, queue->sizes->first_logs_bytes);
+    TRY(worker_start(&queue->worker, served, memory, log, wakeup, error));
     queue->is_open = true;
     return SNUG_OK;
 }
@@ -16,20 +15,6 @@ void queue_close(Queue *queue) {
         worker_stop(&queue->worker);
         queue_advance(queue);
     }
-}
-
-/* Returns the size of a log that holds the longest answer that the choice can have. */
-static uint64_t answer_bytes(const Queue *queue, const Choice *choice) {
-    const Request *request = choice->request;
-    if (request->top_logprobs < 0) {
-        return queue->sizes->text_bytes;
-    }
-    const uint64_t room =
-        snug_plan_describe(request->served->plan)->context + 1 - choice->prompt_tokens;
-    const int64_t max_tokens = choice->options.max_tokens;
-    const uint64_t tokens = max_tokens < 0 ? room : size_min(room, (uint64_t)max_tokens);
-    return queue->sizes->text_bytes +
-           tokens * answer_logprob_bytes((uint32_t)request->top_logprobs);
 }
 
 /* Returns the list's pointer to `choice`. For NULL, that is the pointer at the list's end. */
@@ -57,7 +42,19 @@ static void add_to_totals(QueueTotals *totals, const Choice *choice) {
     }
 }
 
+static bool is_alone(const Queue *queue, const Request *request) {
+    const Choice *choice = queue->first;
+    while (choice != NULL && choice->request == request) {
+        choice = choice->next_queued;
+    }
+    return choice == NULL;
+}
+
 static void finish(Queue *queue, Choice *choice) {
+    const Request *request = choice->request;
+    if (choice->answer.has_overflowed && request->choice_count > 1 && is_alone(queue, request)) {
+        request_reject_choices(request, &choice->failure);
+    }
     *link_to(queue, choice) = choice->next_queued;
     queue->length--;
     queue->admitted -= choice->admitted;
@@ -67,7 +64,7 @@ static void finish(Queue *queue, Choice *choice) {
     if (atomic_load(&choice->request->abandoned)) {
         answer_release(&choice->answer);
     } else {
-        choice->compacted = answer_compact(&choice->answer, &queue->requests);
+        choice->compacted = answer_compact(&choice->answer, &queue->memory->ledger);
     }
 }
 
@@ -77,8 +74,8 @@ static void free_if_unused(Request *request) {
     }
 }
 
-/* Whether a finished choice of `request` still holds memory meant for running answers. It holds
- * that memory until the whole request ends, so a sibling that needs it would wait for ever. */
+/* Whether a finished choice of `request` still holds the first log of a slot. It holds
+ * that log until the whole request ends, so a sibling that needs it would wait for ever. */
 static bool blocks_itself(const Request *request) {
     EACH_CHOICE(request, choice) {
         if (choice->finished && !choice->compacted) {
@@ -88,23 +85,29 @@ static bool blocks_itself(const Request *request) {
     return false;
 }
 
+/* The worker gets the admitted choices together, so that they start in the same pass. */
 static void admit_waiting(Queue *queue) {
+    Choice *admitted = NULL, **tail = &admitted;
     for (Choice *choice = queue->first, *next;
          choice != NULL && queue->admitted < queue->sizes->slots; choice = next) {
         next = choice->next_queued;
         if (choice->admitted) {
             continue;
         }
-        if (answer_reserve(&choice->answer, &queue->answers, answer_bytes(queue, choice))) {
+        if (answer_reserve(&choice->answer, &queue->first_logs)) {
             choice->admitted = true;
             queue->admitted++;
-            worker_submit(&queue->worker, choice);
+            *tail = choice;
+            tail = &choice->next_active;
         } else if (queue->admitted == 0 && blocks_itself(choice->request)) {
             request_reject_choices(choice->request, &choice->failure);
             finish(queue, choice);
         } else {
-            return;
+            break;
         }
+    }
+    if (admitted != NULL) {
+        worker_submit(&queue->worker, admitted);
     }
 }
 

@@ -1,5 +1,5 @@
-/* Admission: choices wait here, in order, for a slot and for memory to write their answers into.
- * Only the HTTP thread calls these functions. */
+/* Admission: choices wait here, in order, for a slot. Only the HTTP thread calls these functions.
+ */
 #ifndef SNUG_SERVER_QUEUE_H
 #define SNUG_SERVER_QUEUE_H
 
@@ -17,15 +17,15 @@ typedef struct Queue {
     const ServerSizes *sizes;
     Worker worker;
     bool is_open;
-    Ledger requests; /* holds requests, their prompts, and finished answers until they are read */
-    Ledger answers;  /* holds the logs of the answers that are being generated */
-    Choice *first;   /* the list has the admitted choices first, then the waiting ones */
+    RequestMemory *memory;
+    Ledger first_logs; /* holds a log for each slot's answer to start in */
+    Choice *first;     /* the list has the admitted choices first, then the waiting ones */
     uint32_t length, admitted;
     QueueTotals totals;
 } Queue;
 
 /* Starts the thread that runs `served`. It sets `wakeup` whenever a choice has output or ends. */
-snug_status queue_open(Queue *queue, const ServedModel *served, const ServerSizes *sizes,
+snug_status queue_open(Queue *queue, const ServedModel *served, RequestMemory *memory,
                        ServerLog log, OsEvent wakeup, snug_error *error);
 /* Stops the worker, if the queue is open. Every request must have been released. */
 void queue_close(Queue *queue);

@@ -25,15 +25,3 @@ void rejection_set_unavailable(Rejection *rejection) {
                   "the model's files have changed, or cannot be read; the server's log has the "
                   "cause. Try again shortly");
 }
-
-bool rejection_check(Rejection *rejection, snug_status status, const snug_error *error) {
-    if (status == SNUG_NO_FIT) {
-        return REJECT(rejection, REJECTED_TOO_LARGE, NULL,
-                      "the request needs more memory than the server has planned for one. Shorten "
-                      "it, or raise --max-body (%s)",
-                      error->message);
-    }
-    const RejectionKind kind =
-        status == SNUG_FAILED ? REJECTED_SERVER_ERROR : REJECTED_INVALID_REQUEST;
-    return status == SNUG_OK || REJECT(rejection, kind, NULL, "%s", error->message);
-}

@@ -24,7 +24,9 @@
     ROW(REJECTED_BUSY, 429, "rate_limit_exceeded")                                                 \
     ROW(REJECTED_SERVER_ERROR, 500, "server_error")                                                \
     ROW(REJECTED_MODEL_UNAVAILABLE, 503, "model_unavailable")                                      \
-    ROW(REJECTED_SHUTTING_DOWN, 503, "shutting_down")
+    ROW(REJECTED_SHUTTING_DOWN, 503, "shutting_down")                                              \
+    ROW(REJECTED_NO_MEMORY, 503, "insufficient_memory")                                            \
+    ROW(REJECTED_DISK_FULL, 507, "insufficient_storage")
 
 #define REJECTION_ENUMERATOR(kind, http_status, code) kind,
 typedef enum RejectionKind { NOT_REJECTED, REJECTION_KINDS(REJECTION_ENUMERATOR) } RejectionKind;
@@ -47,9 +49,16 @@ void rejection_set(Rejection *rejection, RejectionKind kind, const char *paramet
 /* Rejects a request because a resource that all requests share has run out. */
 #define REJECT_BUSY(rejection, reason)                                                             \
     REJECT(rejection, REJECTED_BUSY, NULL, "the server is busy: %s. Try again shortly", reason)
+/* Rejects a request that is being read, for want of memory that a loan may still bring. */
+#define REJECT_NO_MEMORY(rejection)                                                                \
+    REJECT(rejection, REJECTED_NO_MEMORY, NULL,                                                    \
+           "the server has too little memory to read this request. Shorten it, or raise --mem")
 void rejection_set_unavailable(Rejection *rejection);
-/* Returns whether a library call that was preparing a prompt has succeeded, and otherwise rejects
- * the request with the call's `error`. */
-bool rejection_check(Rejection *rejection, snug_status status, const snug_error *error);
+
+/* Whether the fault is the server's or its machine's, so that its operator should hear of it. */
+static inline bool rejection_is_logged(const Rejection *rejection) {
+    return rejection->kind == REJECTED_SERVER_ERROR || rejection->kind == REJECTED_NO_MEMORY ||
+           rejection->kind == REJECTED_DISK_FULL;
+}
 
 #endif

@@ -5,7 +5,7 @@
 void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection) {
     void *memory = ledger_alloc(ledger, bytes);
     if (memory == NULL) {
-        (void)REJECT_BUSY(rejection, REQUESTS_MEMORY_FULL);
+        (void)REJECT_NO_MEMORY(rejection);
     }
     return memory;
 }
@@ -43,7 +43,7 @@ void request_free(Request *request) {
 
 void request_reject_choices(const Request *request, Rejection *rejection) {
     rejection_set(rejection, REJECTED_TOO_LARGE, request->answers_parameter,
-                  "the request's answers need more memory together than the server has planned. "
+                  "the request's answers need more memory together than the server can have. "
                   "Ask for fewer at once");
 }
 

@@ -3,6 +3,7 @@
 #ifndef SNUG_SERVER_REQUEST_H
 #define SNUG_SERVER_REQUEST_H
 
+#include "os/thread.h"
 #include "server/answer.h"
 #include "server/registry.h"
 #include "server/rejection.h"
@@ -10,7 +11,6 @@
 /* The most answers per request. It is low, as building each one's prompt blocks all connections. */
 #define MAX_CHOICES 32
 #define CHOICE_ID_LENGTH 24
-#define REQUESTS_MEMORY_FULL "waiting requests fill the memory planned for them"
 
 /* How far a choice has been written to the client, by a script: a list of steps that write JSON. */
 typedef struct ChoiceCursor {
@@ -37,7 +37,7 @@ typedef struct Choice {
     ChoiceCursor cursor;
     bool admitted;  /* the queue has given the choice to the worker */
     bool finished;  /* the choice has left the queue, so `result` and `failure` may be read */
-    bool compacted; /* `answer` was trimmed and moved out of the memory for running answers */
+    bool compacted; /* `answer` has given up the first log of its slot */
 
     _Atomic bool running;  /* the choice has a job in the session */
     _Atomic bool returned; /* the worker will not touch the choice again */
@@ -66,6 +66,7 @@ typedef struct Request {
     int64_t created; /* Unix time */
     Choice *choices; /* all answers to the first prompt, then those to the second, and so on */
     uint32_t choice_count;
+    OsMutex logs_lock;      /* is held to read the log of a running answer, or to enlarge it */
     _Atomic bool abandoned; /* the client has read the response or has disconnected */
 } Request;
 

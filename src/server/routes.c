@@ -2,7 +2,6 @@
 
 #include "server/assets.h"
 #include "server/dialects/openai.h"
-#include "server/intake.h"
 
 #include <math.h>
 
@@ -227,24 +226,40 @@ static bool must_wait_for_model(const Server *server, WorkerState state) {
            !server->http.draining;
 }
 
+/* Returns the request, or NULL for one that is rejected or has to wait for a loan. */
+static Request *read_body(Client *client) {
+    Server *server = client->server;
+    HttpConnection *connection = client->connection;
+    Rejection *rejection = &connection->rejection;
+    queue_advance(&server->queue);
+    const Intake intake = {client->route->dialect, &server->registry,    &server->sizes,
+                           &server->memory,        server->queue.length, client->scope};
+    const TextView body = {connection->body ? connection->body : "", connection->received};
+    Request *request = intake_read(&intake, body, &client->intake, rejection);
+    if (rejection->kind == REJECTED_NO_MEMORY && http_drop_stalled_bodies(connection)) {
+        *rejection = (Rejection){0};
+        request = intake_read(&intake, body, &client->intake, rejection);
+    }
+    if (rejection->kind == REJECTED_NO_MEMORY) {
+        http_reject_for_memory(connection);
+    }
+    return request;
+}
+
 static bool generate(Client *client) {
     Server *server = client->server;
     HttpConnection *connection = client->connection;
     const WorkerState state = check_model(server);
     client->silent_since = client->silent_since > 0 ? client->silent_since : os_seconds();
-    if (must_wait_for_model(server, state)) {
-        http_suspend(connection);
-        return true;
-    }
     Request *request = NULL;
     if (state == WORKER_READY) {
-        queue_advance(&server->queue);
-        const Intake intake = {client->route->dialect,  &server->registry,    &server->sizes,
-                               &server->queue.requests, server->queue.length, client->scope};
-        const TextView body = {connection->body ? connection->body : "", connection->received};
-        request = intake_read(&intake, body, &connection->rejection);
-    } else {
+        request = read_body(client);
+    } else if (!must_wait_for_model(server, state)) {
         rejection_set_unavailable(&connection->rejection);
+    }
+    if (request == NULL && connection->rejection.kind == NOT_REJECTED) {
+        http_suspend(connection);
+        return true;
     }
     http_drop_body(connection);
     if (request == NULL) {
@@ -329,11 +344,20 @@ double routes_next_keep_alive(const Server *server) {
     return earliest;
 }
 
+/* Whether a request that has not been read yet waits for the model's files or for a loan. */
+static bool must_wait_to_be_read(const Client *client) {
+    const Server *server = client->server;
+    const WorkerState state = atomic_load(&server->queue.worker.state);
+    const LoanTicket ticket = size_max(client->connection->ticket, client->intake.ticket);
+    return must_wait_for_model(server, state) ||
+           (server->queue.is_open && state == WORKER_READY &&
+            !request_memory_is_settled(&server->memory, ticket));
+}
+
 static bool can_resume(const Client *client) {
     const Response *response = &client->response;
     if (response->request == NULL) {
-        return !must_wait_for_model(client->server,
-                                    atomic_load(&client->server->queue.worker.state));
+        return !must_wait_to_be_read(client);
     }
     return response_is_ready(response) &&
            (!client->connection->responded || !response->request->stream ||
@@ -342,12 +366,20 @@ static bool can_resume(const Client *client) {
 
 void routes_resume_clients(Server *server, double now) {
     EACH_CLIENT(server, client) {
-        if (client->connection != NULL && client->connection->suspended) {
-            client->owes_keep_alive = keep_alive_due(client) <= now;
-            if (client->owes_keep_alive || can_resume(client)) {
-                http_resume(client->connection);
-            }
+        HttpConnection *connection = client->connection;
+        if (connection == NULL || !connection->suspended) {
+            continue;
         }
+        client->owes_keep_alive = keep_alive_due(client) <= now;
+        if (!client->owes_keep_alive && !can_resume(client)) {
+            continue;
+        }
+        if (!request_memory_is_settled(&server->memory, connection->ticket)) {
+            http_drop_body(connection); /* there is no model to borrow from */
+            connection->ticket = 0;
+            rejection_set_unavailable(&connection->rejection);
+        }
+        http_resume(connection);
     }
 }
 
@@ -364,7 +396,7 @@ static void log_request(const Client *client, const Rejection *failure) {
         (void)snprintf(outcome, sizeof outcome, "200, %zu prompt tokens (%zu cached) and %zu new",
                        usage.prompt_tokens, usage.cached_tokens, usage.new_tokens);
     }
-    const bool has_cause = failure != NULL && failure->kind == REJECTED_SERVER_ERROR;
+    const bool has_cause = failure != NULL && rejection_is_logged(failure);
     server_log(client->server->http.log, "%s: %s, after %.2f s%s%s%s%s",
                client->route != NULL ? client->route->path : "an unknown path", outcome,
                os_seconds() - client->began_at, request != NULL ? ", id " : "",
@@ -378,7 +410,7 @@ static void on_end(void *server, HttpConnection *connection) {
     const Rejection *failure = request != NULL      ? request_failure(request)
                                : client->sent_error ? &connection->rejection
                                                     : NULL;
-    if ((failure != NULL && failure->kind == REJECTED_SERVER_ERROR) ||
+    if ((failure != NULL && rejection_is_logged(failure)) ||
         (client->server->logs_requests && (request != NULL || failure != NULL))) {
         log_request(client, failure);
     }

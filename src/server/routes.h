@@ -2,7 +2,7 @@
 #ifndef SNUG_SERVER_ROUTES_H
 #define SNUG_SERVER_ROUTES_H
 
-#include "server/dialects/dialect.h"
+#include "server/intake.h"
 #include "server/server.h"
 
 /* What the routes know about the request on one connection. It is all zeros between requests. */
@@ -12,6 +12,7 @@ typedef struct Client {
     const struct Route *route; /* NULL for an unknown path */
     uint64_t scope;            /* a hash of the client's API key, or 0 */
     Response response;         /* `response.request` is NULL until the request is queued */
+    IntakeProgress intake;
     double began_at;
     double silent_since; /* when the request was complete, or the client was last sent any bytes */
     bool owes_keep_alive;

@@ -7,7 +7,7 @@
 #define SECONDS_BETWEEN_REOPENINGS 1.0
 
 static snug_status open_queue(Server *server, snug_error *error) {
-    return queue_open(&server->queue, server->registry.served, &server->sizes, server->http.log,
+    return queue_open(&server->queue, server->registry.served, &server->memory, server->http.log,
                       server->wakeup, error);
 }
 
@@ -57,6 +57,9 @@ static void run_once(Server *server) {
     http->closes_stalled = !queue->is_open || worker_has_ended(&queue->worker);
     routes_resume_clients(server, http->polled_at);
     http_run(http);
+    if (queue->is_open && request_memory_is_asked(&server->memory)) {
+        worker_wake(&queue->worker);
+    }
     const bool has_failed = server->fatal_error.status != SNUG_OK;
     if (!http->draining && (server->stop_requested() || has_failed)) {
         http_drain(http);
@@ -85,7 +88,9 @@ static snug_status serve(Server *server, Ledger *tables, snug_error *error) {
 }
 
 snug_status server_run(Server *server, snug_error *error) {
+    request_memory_init(&server->memory, &server->sizes);
     server->http.sizes = &server->sizes;
+    server->http.memory = &server->memory;
     server->http.handler = &routes_handler;
     server->http.user = server;
     const int code = os_event_create(&server->wakeup);

@@ -18,6 +18,7 @@ typedef struct Server {
     void *user;
 
     struct Client *clients; /* has one entry for each entry of `http.connections` */
+    RequestMemory memory;
     Queue queue;
     uint64_t turned_away, refused; /* the numbers of 429 responses and of other error responses */
     OsEvent wakeup;                /* the worker sets this event to end the event loop's wait */

@@ -1,5 +1,4 @@
-/* The server's memory limits. Each is a constant plus a number of bytes for each token of context,
- * so the planner can count the server while it chooses the context. */
+/* The server's memory limits: what it holds for good, and what it may borrow for requests. */
 #ifndef SNUG_SERVER_SIZING_H
 #define SNUG_SERVER_SIZING_H
 
@@ -14,28 +13,35 @@
 /* The longest response that is written to a buffer at once: an error, a status or the metrics. */
 #define STATUS_TEXT_BYTES (16 * KIB)
 #define WORKER_STACK_BYTES MIB
-/* The memory for request bodies has SHORT_BODIES_RESERVE extra bytes. A body longer than
- * SHORT_BODY_BYTES may not take the last half of that reserve, which is kept for short bodies. */
+/* A request with a body of up to SHORT_BODY_BYTES needs no loan. Longer uploads, and answers with
+ * logprobs, leave SHORT_REQUESTS_BYTES of the requests' memory free for it and for plain answers.
+ */
 #define SHORT_BODY_BYTES (32 * KIB)
-#define SHORT_BODIES_RESERVE MIB
+#define SHORT_REQUESTS_BYTES (2560 * KIB)
 
 typedef struct ServerOptions {
     uint32_t slots;       /* the number of choices that run at once */
-    bool lean;            /* selects the smaller limits, for a tight budget */
     int32_t queue;        /* the number of choices that may wait; negative selects the default */
     uint32_t connections; /* 0 selects the default */
     uint64_t body_bytes;  /* the limit on one body; 0 selects the default */
+    /* The planner chooses the context by memory, so the least loan is not known beforehand. The
+     * server then owns what the context adds to it, which is little beside the KV cache. */
+    bool owns_context;
 } ServerOptions;
 
 typedef struct ServerSizes {
     uint32_t slots, queue, connections;
     uint64_t body_bytes;    /* the limit on one request's body */
-    uint64_t working_bytes; /* scratch for parsing one body and building a prompt from it */
+    uint64_t bodies_bytes;  /* the limit on all long bodies together */
+    uint64_t working_bytes; /* the limit on scratch for parsing one body and building a prompt */
     uint64_t request_bytes; /* the limit on one choice's prompt, compiled tools and schema */
-    uint64_t text_bytes;    /* the room for one answer's output, without its logprobs */
-    uint64_t bodies_bytes, requests_bytes, answers_bytes; /* each shared by all requests */
-    uint64_t tables_bytes; /* the arrays that have an entry for each connection */
-    uint64_t total_bytes;
+
+    uint64_t own_bytes;        /* the part of the requests' memory that is never given back */
+    uint64_t least_loan_bytes; /* is enough for one request that fills the context */
+    uint64_t most_loan_bytes;  /* is enough for such a request in each slot and place */
+    uint64_t first_logs_bytes; /* a log for each slot's answer to start in */
+    uint64_t tables_bytes;     /* the arrays that have an entry for each connection */
+    uint64_t fixed_bytes;      /* all that the server holds beside its loan */
 } ServerSizes;
 
 ServerSizes server_sizes_for(const ServerOptions *options, uint32_t context);

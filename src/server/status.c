@@ -25,20 +25,29 @@ static void write_use(Server *server, JsonWriter *out,
     const snug_session_use use = worker_read_use(&queue->worker);
     const snug_plan_info *plan = snug_plan_describe(server->registry.served->plan);
     const uint32_t running = queue_running(queue);
-    const uint64_t held = atomic_load(&server->http.bodies.used) +
-                          atomic_load(&queue->requests.used) + atomic_load(&queue->answers.used) +
+    const uint64_t held = request_memory_used(&server->memory) +
+                          atomic_load(&queue->first_logs.used) +
                           server->http.connection_count * CONNECTION_POOL_BYTES;
     const uint64_t resident = os_resident_bytes();
     const Metric metrics[] = {
-        {"budget_bytes", "The ceiling on resident memory", plan->budget_bytes},
+        {"budget_bytes", "The ceiling on resident memory", use.budget_bytes},
+        {"allowed_bytes", "What other programs leave of the budget", use.allowed_bytes},
         {"planned_peak_bytes", "The most that the plan allows", plan->peak_bytes},
         {"resident_bytes", "Resident memory", resident},
         {"peak_resident_bytes", "The highest resident memory so far",
          size_max(snug_peak_resident_bytes(), resident)},
+        {"weight_bytes", "Weights in memory", use.weight_bytes},
+        {"stream_buffer_bytes", "The buffer for streamed weights", use.stream_buffer_bytes},
+        {"cache_bytes", "KV cache in memory", use.cache_bytes},
+        {"spilled_bytes", "KV cache that is on disk alone", use.spilled_bytes},
+        {"streamed_bytes_per_token", "Weights that each token reads from disk",
+         use.streamed_bytes_per_token},
+        {"loan_bytes", "Borrowed for long requests and answers", use.loan_bytes},
         {"server_bytes", "Held for connections, requests and answers", held},
         {"connections", "Open connections", server->http.connection_count},
         {"slots", "Requests that can run at once", plan->sequences},
         {"requests_running", "Requests being answered", running},
+        {"requests_paused", "Of those, the ones that wait for memory", use.paused_jobs},
         {"requests_waiting", "Requests in the queue", queue->length - running},
         {"cache_tokens", "Tokens that the cache can hold", plan->cache_tokens},
         {"cache_reserved_tokens", "Tokens of the cache that are held for running requests",
@@ -56,6 +65,7 @@ static void write_use(Server *server, JsonWriter *out,
         {"cached_tokens_total", "Prompt tokens of answered requests found in the cache",
          totals->cached_tokens},
         {"generated_tokens_total", "New tokens", atomic_load(&queue->worker.generated_tokens)},
+        {"steps_total", "Batches that the model has run", atomic_load(&queue->worker.steps)},
         {"draft_tokens_total", "Tokens guessed for answered requests", totals->drafted_tokens},
         {"accepted_draft_tokens_total", "Guessed tokens that were right", totals->accepted_tokens},
         {"prompt_seconds_total", "Time that answered requests spent on their prompts",
@@ -63,6 +73,10 @@ static void write_use(Server *server, JsonWriter *out,
         {"decode_seconds_total", "Time that answered requests spent on their new tokens",
          totals->decode_seconds},
         {"disk_read_bytes_total", "Weights streamed from disk", use.disk_read_bytes},
+        {"spill_written_bytes_total", "KV cache written to disk", use.spill_written_bytes},
+        {"spill_read_bytes_total", "KV cache read from disk", use.spill_read_bytes},
+        {"shrinks_total", "Times that memory was given back to the machine", use.shrinks},
+        {"regrowths_total", "Times that such memory was taken again", use.regrowths},
         {"expert_hits_total", "Experts found in memory", use.expert_hits},
         {"expert_misses_total", "Experts read from disk", use.expert_misses},
     };
@@ -119,7 +133,7 @@ void status_write_plan(Client *client, JsonWriter *out) {
 
     json_open_object(out, "plan");
     plan_json_write(out, served->plan, PLAN_JSON_SUMMARY);
-    json_write_count(out, "server_bytes", server->sizes.total_bytes);
+    json_write_count(out, "server_bytes", server->sizes.fixed_bytes);
     json_close_object(out);
 
     json_open_object(out, "use");

@@ -1,11 +1,13 @@
 #include "server/worker.h"
 
-#include "server/sizing.h"
-
 #include <string.h>
 
 #define SECONDS_BETWEEN_USE_UPDATES 0.1
 #define SECONDS_BETWEEN_CHECKS 0.1
+#define SECONDS_BETWEEN_TENDING 0.5
+/* Tending takes far less than this, unless it moves weights. */
+#define BRIEF_TENDING_SECONDS 0.05
+#define SECONDS_BETWEEN_IDLE_POLLS 0.0002
 /* The model's files count as complete once they have not changed for this long. */
 #define QUIET_SECONDS 1.0
 /* Requests wait this long for changing files, and are then rejected. */
@@ -41,13 +43,36 @@ static void append(Choice **list, Choice *tail) {
     *list = tail;
 }
 
+/* Sleeps while the worker is idle, until it is time to tend the session. The lock is held. */
+static void sleep_while_idle(Worker *worker) {
+    const double until = os_seconds() + SECONDS_BETWEEN_TENDING;
+    while (worker->is_idle) {
+        const double now = os_seconds();
+        if (now >= until) {
+            worker->is_idle = false;
+            worker->idle_again_by = now + BRIEF_TENDING_SECONDS;
+            return;
+        }
+        const uint32_t seen = atomic_load(&worker->wakeups);
+        os_mutex_unlock(&worker->lock);
+        os_futex_wait_for(&worker->wakeups, seen, until - now);
+        os_mutex_lock(&worker->lock);
+    }
+}
+
+/* The caller holds the lock. */
+static void end_idleness(Worker *worker) {
+    worker->is_idle = false;
+    worker->idle_again_by = 0;
+    atomic_fetch_add(&worker->wakeups, 1);
+    os_futex_wake(&worker->wakeups, 1);
+}
+
 /* Moves new choices to the active list, sleeping while the worker is idle. Returns false once the
  * worker has been told to stop and has no choice left. */
 static bool take_arrivals(Worker *worker) {
     os_mutex_lock(&worker->lock);
-    while (worker->is_idle && !atomic_load(&worker->stopping)) {
-        os_condition_wait(&worker->changed, &worker->lock);
-    }
+    sleep_while_idle(worker);
     append(&worker->active, worker->arrivals);
     worker->arrivals = NULL;
     os_mutex_unlock(&worker->lock);
@@ -55,8 +80,9 @@ static bool take_arrivals(Worker *worker) {
 }
 
 static void fail_choice(Choice *choice, const snug_error *cause) {
-    const RejectionKind kind =
-        cause->status == SNUG_BAD_USAGE ? REJECTED_INVALID_REQUEST : REJECTED_SERVER_ERROR;
+    const RejectionKind kind = cause->status == SNUG_BAD_USAGE ? REJECTED_INVALID_REQUEST
+                               : cause->status == SNUG_NO_FIT  ? REJECTED_NO_MEMORY
+                                                               : REJECTED_SERVER_ERROR;
     rejection_set(&choice->failure, kind, NULL, "%s", cause->message);
 }
 
@@ -84,6 +110,22 @@ static bool start_jobs(Worker *worker) {
     return any;
 }
 
+/* Enlarges the logs that are nearly full. An answer fails only if its log then really overflows.
+ * Without a loan, a plain answer may take the room of short requests, but one with logprobs not. */
+static void grow_logs(Worker *worker) {
+    for (Choice *choice = worker->active; choice != NULL; choice = choice->next_active) {
+        Request *request = choice->request;
+        const uint64_t bytes = answer_growth_bytes(&choice->answer);
+        if (bytes > 0 &&
+            (request_memory_borrow(worker->memory, worker->session, bytes + SHORT_REQUESTS_BYTES) ||
+             request->top_logprobs < 0)) {
+            os_mutex_lock(&request->logs_lock);
+            answer_grow(&choice->answer, &worker->memory->ledger);
+            os_mutex_unlock(&request->logs_lock);
+        }
+    }
+}
+
 static void publish_use(Worker *worker) {
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(worker->session, &use);
@@ -106,6 +148,12 @@ static void end_job(Worker *worker, Choice *choice) {
     }
     if (snug_job_end(choice->job, &choice->result, &error) != SNUG_OK) {
         fail_choice(choice, &error);
+    } else if (choice->answer.has_overflowed) {
+        rejection_set(&choice->failure, REJECTED_NO_MEMORY, NULL,
+                      "the server has no memory to hold this answer beyond %u tokens. Ask for "
+                      "fewer tokens%s, or raise --mem",
+                      choice->result.new_tokens,
+                      choice->request->top_logprobs >= 0 ? " or fewer logprobs" : "");
     } else if (answer_is_replaying(&choice->answer)) {
         rejection_set(
             &choice->failure, REJECTED_MODEL_UNAVAILABLE, NULL,
@@ -132,7 +180,8 @@ static void return_finished(Worker *worker, bool may_idle) {
     }
     if (may_idle && worker->active == NULL) {
         os_mutex_lock(&worker->lock);
-        worker->is_idle = worker->arrivals == NULL;
+        worker->is_idle = worker->arrivals == NULL && !atomic_load(&worker->stopping) &&
+                          (worker_has_ended(worker) || !request_memory_is_asked(worker->memory));
         os_mutex_unlock(&worker->lock);
     }
     for (Choice *next; finished != NULL; finished = next) {
@@ -251,11 +300,12 @@ static bool try_to_recover(Worker *worker, double waited_seconds) {
     return false;
 }
 
-static void recover_if_needed(Worker *worker) {
+/* Returns whether the session was usable as it was. */
+static bool recover_if_needed(Worker *worker) {
     const snug_session_health health = check_session(worker);
     if (health.state == SNUG_SESSION_USABLE) {
         set_state(worker, WORKER_READY);
-        return;
+        return true;
     }
     server_log(worker->log, "the model has to be loaded again: %s", health.cause.message);
     interrupt_jobs(worker, &health);
@@ -264,16 +314,29 @@ static void recover_if_needed(Worker *worker) {
         return_finished(worker, false);
         os_sleep(SECONDS_BETWEEN_CHECKS);
         if (!take_arrivals(worker)) {
-            return;
+            break;
         }
+    }
+    return false;
+}
+
+/* Lets the session's memory follow the requests and the machine. */
+static void adjust_memory(Worker *worker) {
+    const bool had_tickets = request_memory_settle(worker->memory, worker->session);
+    worker->has_news |= had_tickets;
+    if (worker->active == NULL && !had_tickets) {
+        snug_session_tend(worker->session);
+    }
+    if (worker->active == NULL || had_tickets) {
+        publish_use(worker);
     }
 }
 
 static void *worker_main(void *argument) {
     Worker *worker = argument;
     while (take_arrivals(worker)) {
-        if (!worker_has_ended(worker)) {
-            recover_if_needed(worker);
+        if (!worker_has_ended(worker) && recover_if_needed(worker)) {
+            adjust_memory(worker);
         }
         if (worker_has_ended(worker)) {
             reject_active(worker);
@@ -282,53 +345,64 @@ static void *worker_main(void *argument) {
         if (worker->active == NULL) {
             continue;
         }
+        grow_logs(worker);
         if (start_jobs(worker) ||
             os_seconds() - worker->use_published_at > SECONDS_BETWEEN_USE_UPDATES) {
             publish_use(worker);
         }
-        (void)snug_session_step(worker->session);
+        atomic_fetch_add(&worker->steps, snug_session_step(worker->session));
     }
     return NULL;
 }
 
-snug_status worker_start(Worker *worker, const ServedModel *served, ServerLog log, OsEvent wakeup,
-                         snug_error *error) {
+snug_status worker_start(Worker *worker, const ServedModel *served, RequestMemory *memory,
+                         ServerLog log, OsEvent wakeup, snug_error *error) {
     *worker = (Worker){.session = served->session,
                        .model = snug_model_describe(served->model),
+                       .memory = memory,
                        .log = log,
                        .wakeup = wakeup,
                        .is_idle = true};
     os_mutex_init(&worker->lock);
-    os_condition_init(&worker->changed);
+    request_memory_attach(memory, served->session);
     publish_use(worker);
     const int code = os_thread_start(&worker->thread, WORKER_STACK_BYTES, worker_main, worker);
     return code == 0 ? SNUG_OK
                      : FAIL(error, SNUG_FAILED, "cannot start a thread: %s", strerror(code));
 }
 
-void worker_submit(Worker *worker, Choice *choice) {
+void worker_submit(Worker *worker, Choice *choices) {
     os_mutex_lock(&worker->lock);
-    append(&worker->arrivals, choice);
-    worker->is_idle = false;
-    os_condition_wake(&worker->changed);
+    append(&worker->arrivals, choices);
+    end_idleness(worker);
     os_mutex_unlock(&worker->lock);
+}
+
+void worker_wake(Worker *worker) {
+    worker_submit(worker, NULL);
 }
 
 void worker_stop(Worker *worker) {
     atomic_store(&worker->stopping, true);
-    worker_submit(worker, NULL); /* wakes an idle worker */
+    worker_wake(worker);
     os_thread_join(worker->thread);
 }
 
 WorkerState worker_check(Worker *worker) {
     os_mutex_lock(&worker->lock);
+    /* A worker that is tending checked the files before it began, and they may have changed since.
+     */
+    while (!worker->is_idle && os_seconds() < worker->idle_again_by) {
+        os_mutex_unlock(&worker->lock);
+        os_sleep(SECONDS_BETWEEN_IDLE_POLLS);
+        os_mutex_lock(&worker->lock);
+    }
     const snug_session_state state = worker->is_idle && !worker_has_ended(worker)
                                          ? check_session(worker).state
                                          : SNUG_SESSION_USABLE;
     if (state != SNUG_SESSION_USABLE) {
         set_state(worker, files_are_complete(state) ? WORKER_READY : WORKER_FILES_CHANGING);
-        worker->is_idle = false;
-        os_condition_wake(&worker->changed);
+        end_idleness(worker);
     }
     os_mutex_unlock(&worker->lock);
     return atomic_load(&worker->state);

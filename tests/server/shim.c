@@ -2,8 +2,10 @@
  *
  *   CLOCK_FILE             the monotonic clock is ahead by as many seconds as this file has bytes
  *   BAD_OFFSET, BAD_READS  the first BAD_READS reads at the file offset BAD_OFFSET fail
+ *   FULL_DISK_FILE         no file can take more disk space while this one exists
  */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -31,5 +33,14 @@ ssize_t pread64(int descriptor, void *out, size_t bytes, off_t offset) {
         return -1;
     }
     return syscall(SYS_pread64, descriptor, out, bytes, offset);
+}
+
+int fallocate64(int descriptor, int mode, off_t offset, off_t bytes) {
+    const char *path = getenv("FULL_DISK_FILE");
+    if (path != NULL && access(path, F_OK) == 0) {
+        errno = ENOSPC;
+        return -1;
+    }
+    return (int)syscall(SYS_fallocate, descriptor, mode, offset, bytes);
 }
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

@@ -3,15 +3,14 @@
 import json
 import os
 import random
-import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from support import synthetic
 from support.memory import MIB, measures_memory
-from support.program import SANITIZED, snug
-from support.serving import CHAT, TEXT, encode_request, read_response, serving
+from support.program import SANITIZED
+from support.serving import CHAT, TEXT, encode_request, least_budget, read_response, serving
 
 CLIENTS, REQUESTS = 32, 600 if SANITIZED else 2000
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}
@@ -88,11 +87,6 @@ def soak(server, seeds):
     return server.wait_for(requests_running=0, requests_waiting=0, connections=1)
 
 
-def least_budget(model, *flags):
-    refusal = snug("serve", model, "--port", 0, "--mem", "1M", *flags, status=3).stderr
-    return int(re.search(r"--mem (\d+)M", refusal)[1]) * MIB
-
-
 def test_two_thousand_mixed_requests_stay_inside_the_budget(model, template):
     # Each client may ask for two answers at once, and each takes a place in the queue.
     flags = "-c", 512, "-t", 1, "-np", 8, "--queue", 2 * CLIENTS, *template
@@ -109,14 +103,11 @@ def test_two_thousand_mixed_requests_stay_inside_the_budget(model, template):
 
 
 @measures_memory
-def test_slots_and_limits_give_way_to_a_small_budget(model, template, server):
+def test_slots_give_way_to_a_small_budget(model, template, server):
     flags = "-c", 512, "-t", 1, *template
     budget = least_budget(model, *flags)
-    ample = server.state()
     with serving(model, "--mem", f"{budget}B", *flags) as small:
-        lean = small.state()
-        assert lean["plan"]["sequences"] < ample["plan"]["sequences"] == 8
-        assert lean["limits"]["body_bytes"] < ample["limits"]["body_bytes"]
+        assert small.state()["plan"]["sequences"] < server.state()["plan"]["sequences"] == 8
         ask(small, random.Random(0))
         assert small.memory("VmHWM") <= budget <= 32 * MIB
 

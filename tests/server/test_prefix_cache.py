@@ -4,8 +4,8 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import synthetic
-from support.serving import TEXT, bearer, serving
+from support import synthetic, tiny_families
+from support.serving import CHAT, TEXT, bearer, serving
 
 # Wide enough for prompts and decoding to round differently, and as a rule to pick other tokens.
 SHAPE = synthetic.Shape(layers=2, width=256, ffn=512)
@@ -121,3 +121,41 @@ def test_cache_prompt_false_reuses_nothing_and_leaves_nothing(model):
         settings = False, False, True, False, True
         cached = [ask(server, ids(1, 200), cache_prompt=each)[1] for each in settings]
     assert cached == [0, 0, 0, 0, 199]
+
+
+CONVERSATIONS, TURNS = 50, 3
+# The biases keep an answer to letters, which a later prompt spells with the same tokens.
+LETTERS = {str(3 + ord(letter)): 100 for letter in "abcdefgh"}
+CHAT_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+ANSWER_TOKENS = 4
+
+
+@pytest.fixture(scope="module", params=["dense", "gemma3", "qwen35"])
+def taking_turns(request, wide, tmp_path_factory):
+    """A server for a dense model, one with sliding windows, or a hybrid."""
+    folder = tmp_path_factory.mktemp("turns")
+    (folder / "chat.jinja").write_text(CHAT_TEMPLATE)
+    path = wide
+    if request.param != "dense":
+        path = tiny_families.write(folder / "a.gguf", request.param, "Q8_0", layers=2)
+    with serving(path, "-t", 1, "-np", 4, "--chat-template-file", folder / "chat.jinja") as server:
+        yield server
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT], ids=["chat", "completions"])
+@pytest.mark.parametrize("temperature", [0, 1], ids=["greedy", "sampled"])
+def test_fifty_conversations_each_evaluate_only_their_new_tokens(taking_turns, route, temperature):
+    """An answer's last token was never evaluated, and a greedy request prefills all of it again."""
+    rng = random.Random(f"{route} {temperature}")
+    settings = {"max_tokens": ANSWER_TOKENS, "temperature": temperature, "logit_bias": LETTERS}
+    histories, seen = [[] for _ in range(CONVERSATIONS)], [0] * CONVERSATIONS
+    for _ in range(TURNS):
+        for index, history in enumerate(histories):
+            history.append({"role": "user", "content": rng.randbytes(rng.randrange(8, 30)).hex()})
+            text = "".join(message["content"] for message in history)
+            prompt = {"messages": history} if route == CHAT else {"prompt": text}
+            answer = taking_turns.post(route, prompt | settings).json()
+            choice, usage = answer["choices"][0], answer["usage"]
+            history.append(choice.get("message") or {"content": choice["text"]})
+            assert usage["prompt_tokens_details"]["cached_tokens"] >= seen[index]
+            seen[index] = usage["prompt_tokens"] + (ANSWER_TOKENS - 1) * (temperature > 0)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.cluster import process_of
-from support.program import SNUG
+from support.program import SNUG, snug
 
 PATIENCE_SECONDS = 120
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -130,6 +130,11 @@ class Server:
         import openai
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+
+def least_budget(model, *flags):
+    refusal = snug("serve", model, "--port", 0, "--mem", "1M", *flags, status=3).stderr
+    return int(re.search(r"--mem (\d+)M", refusal)[1]) << 20
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 #include "cli/output/report.h"
 #include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
-#include "os/terminal.h"
 #include "server/server.h"
 
 #include <stdlib.h>
@@ -31,9 +30,14 @@ static snug_status plan_for(Cli *cli, const ServerOptions *server_options, snug_
     options.sequences = server_options->slots;
     options.shared_cache = options.snapshots = true;
     options.cache_tokens = cli->options.cache_tokens;
-    options.host_bytes = server_sizes_for(server_options, 0).total_bytes;
+    const uint32_t longest =
+        options.context != 0 ? options.context : snug_model_describe(cli->model)->trained_context;
+    const ServerSizes sizes = server_sizes_for(server_options, longest);
+    options.least_loan_bytes = sizes.least_loan_bytes;
+    options.most_loan_bytes = sizes.most_loan_bytes;
+    options.host_bytes = server_sizes_for(server_options, 0).fixed_bytes;
     options.host_token_bytes =
-        (uint32_t)(server_sizes_for(server_options, 1).total_bytes - options.host_bytes);
+        (uint32_t)(server_sizes_for(server_options, 1).fixed_bytes - options.host_bytes);
     return snug_plan_create(cli->model, &options, plan, error);
 }
 
@@ -45,8 +49,8 @@ static uint32_t device_layers(const snug_plan *plan) {
     return layers;
 }
 
-/* Whether the plan for a server with more slots or larger limits fits, and is worth using: it may
- * have less context than the smallest server's plan, but must be almost as fast. */
+/* Whether a plan with more slots fits, and is worth using. It must be almost as fast as the plan
+ * with one. Where the KV cache cannot spill, it may have less context. */
 static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
     const snug_plan_info *plan = snug_plan_describe(larger),
                          *baseline = snug_plan_describe(smallest);
@@ -59,32 +63,34 @@ static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
            device_layers(larger) >= device_layers(smallest);
 }
 
-/* Plans the smallest server first, since its failure to fit is the one to report. Then takes the
- * first affordable of: the full limits, the lean limits, and (without -np) ever fewer slots. */
+/* Plans the fewest slots first, since their failure to fit is the one to report. Without -np, it
+ * then takes the most slots that are affordable. */
 static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *error) {
     const CliOptions *flags = &cli->options;
     *chosen = (ServerOptions){.slots = flags->plan.sequences ? flags->plan.sequences : 1,
-                              .lean = true,
                               .queue = (int32_t)flags->queue,
                               .connections = flags->connections,
                               .body_bytes = flags->body_bytes};
     TRY(plan_for(cli, chosen, &cli->plan, error));
+    if (!flags->plan.context && !snug_plan_describe(cli->plan)->spill_folder) {
+        snug_plan_free(cli->plan);
+        cli->plan = NULL;
+        chosen->owns_context = true;
+        TRY(plan_for(cli, chosen, &cli->plan, error));
+    }
     ServerOptions options = *chosen;
-    options.lean = false;
     options.slots = flags->plan.sequences ? chosen->slots : DEFAULT_SLOTS;
-    while (snug_plan_describe(cli->plan)->fits &&
-           (!options.lean || options.slots > chosen->slots)) {
+    for (; snug_plan_describe(cli->plan)->fits && options.slots > chosen->slots;
+         options.slots /= 2) {
         snug_plan *larger;
         TRY(plan_for(cli, &options, &larger, error));
         if (is_affordable(larger, cli->plan)) {
             snug_plan_free(cli->plan);
             cli->plan = larger;
             *chosen = options;
-            break;
+        } else {
+            snug_plan_free(larger);
         }
-        snug_plan_free(larger);
-        options.slots /= options.lean ? 2 : 1;
-        options.lean = true;
     }
     return SNUG_OK;
 }
@@ -143,12 +149,6 @@ static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1], snug_err
     return SNUG_OK;
 }
 
-static void note(void *cli, const char *line) {
-    os_stdio_lock(stderr);
-    cli_note(cli, "%s", line);
-    os_stdio_unlock(stderr);
-}
-
 static void announce(Cli *cli, const Service *service) {
     const ServerSizes *sizes = &service->server.sizes;
     const ServedModel *served = &service->served;
@@ -163,8 +163,8 @@ static void announce(Cli *cli, const Service *service) {
     } else if (cli->options.no_api_key) {
         cli_note(cli, "keys are off: anyone who can reach this port can use the server");
     }
-    cli_note(cli, "%u at once over %u tokens of cache, %u in the queue, bodies up to %s",
-             sizes->slots, snug_plan_describe(served->plan)->cache_tokens, sizes->queue,
+    cli_note(cli, "%u at once with up to %u tokens each, %u in the queue, bodies up to %s",
+             sizes->slots, snug_plan_describe(served->plan)->context, sizes->queue,
              figure_bytes(sizes->body_bytes).text);
     const bool is_ipv6 = strchr(listener->address, ':') != NULL;
     cli_note(cli, "listening on http://%s%s%s:%u", is_ipv6 ? "[" : "", listener->address,
@@ -255,7 +255,7 @@ snug_status command_serve(Cli *cli, snug_error *error) {
         return prepare(cli, &service, error);
     }
     service.server = (Server){.http.timeout_seconds = flags->timeout,
-                              .http.log = {note, cli},
+                              .http.log = {cli_say_notice, cli},
                               .registry = {&service.served},
                               .logs_requests = flags->log_requests,
                               .stop_requested = os_interrupt_signal,

@@ -80,6 +80,7 @@ static size_t write_choice(Response *response, Choice *choice, char *data, size_
 }
 
 size_t response_write(Response *response, char *data, size_t capacity) {
+    os_mutex_lock(&response->request->logs_lock);
     /* Text that did not fit the last buffer is completed before any other choice writes. */
     size_t written = response->partial_bytes > 0
                          ? write_choice(response, response->partial_choice, data, capacity)
@@ -89,6 +90,7 @@ size_t response_write(Response *response, char *data, size_t capacity) {
             written += write_choice(response, choice, data + written, capacity - written);
         }
     }
+    os_mutex_unlock(&response->request->logs_lock);
     return written;
 }
 

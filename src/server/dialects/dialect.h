@@ -11,8 +11,9 @@
 /* What a dialect's `parse` reads and fills in. */
 typedef struct RequestParser {
     const ModelRegistry *registry;
-    const Value *body; /* the parsed body, which is always an object */
-    Arena *arena;      /* holds `body` and what the dialect builds, until tokenizing ends */
+    const Value *body;     /* the parsed body, which is always an object */
+    Arena *arena;          /* holds `body` and what the dialect builds, until tokenizing ends */
+    bool has_most_scratch; /* the limit of `arena` is the highest that any request gets */
     Rejection *rejection;
     Request *request; /* outlives `arena`, so it must not point into `body` */
 

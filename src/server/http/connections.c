@@ -155,43 +155,92 @@ void http_drop_body(HttpConnection *connection) {
     connection->keeps_body = false;
 }
 
-static char *grow_body(HttpConnection *connection, size_t length) {
-    Ledger *ledger = &connection->server->bodies;
-    const size_t total = connection->received + length;
-    const bool takes_reserve =
-        total > SHORT_BODY_BYTES &&
-        atomic_load(&ledger->used) + length > ledger->limit - SHORT_BODIES_RESERVE / 2;
-    return takes_reserve ? NULL : ledger_resize(ledger, connection->body, total);
-}
-
-static void drop_stalled_bodies(const HttpConnection *except) {
+bool http_drop_stalled_bodies(const HttpConnection *except) {
     const double now = os_seconds();
+    bool any = false;
     EACH_CONNECTION(except->server, connection) {
         if (connection != except && connection->body != NULL && stalls_at(connection) <= now) {
             http_drop_body(connection);
             (void)REJECT_BUSY(&connection->rejection,
                               "this upload stalled while others needed its memory");
+            any = true;
         }
+    }
+    return any;
+}
+
+void http_reject_for_memory(HttpConnection *connection) {
+    const uint64_t own_body = connection->body != NULL ? ledger_cost(connection->received) : 0;
+    if (request_memory_used(connection->server->memory) > own_body) {
+        (void)REJECT_BUSY(&connection->rejection, "other requests fill its memory");
+    } else {
+        (void)REJECT_NO_MEMORY(&connection->rejection);
     }
 }
 
-/* Memory is taken as bytes arrive, so a client cannot reserve any by announcing a long body. */
+/* Whether `length` more bytes would take the long bodies past their common limit. */
+static bool exceeds_bodies_limit(const HttpConnection *growing, size_t length) {
+    uint64_t total = growing->received + length;
+    if (total <= SHORT_BODY_BYTES) {
+        return false;
+    }
+    EACH_CONNECTION(growing->server, connection) {
+        if (connection != growing && connection->body != NULL &&
+            connection->received > SHORT_BODY_BYTES) {
+            total += connection->received;
+        }
+    }
+    return total > growing->server->sizes->bodies_bytes;
+}
+
+/* Returns the free memory that the body needs to grow by `length`. A short one grows by a copy. */
+static uint64_t room_to_grow(const HttpConnection *connection, size_t length) {
+    const size_t total = connection->received + length;
+    return ledger_cost(size_min(total, SHORT_BODY_BYTES + length)) +
+           (total > SHORT_BODY_BYTES ? SHORT_REQUESTS_BYTES : 0);
+}
+
+static bool append_if_room(HttpConnection *connection, const char *bytes, size_t length) {
+    RequestMemory *memory = connection->server->memory;
+    char *grown =
+        request_memory_room(memory) >= room_to_grow(connection, length)
+            ? ledger_resize(&memory->ledger, connection->body, connection->received + length)
+            : NULL;
+    if (grown != NULL) {
+        memcpy(grown + connection->received, bytes, length);
+        connection->body = grown;
+    }
+    return grown != NULL;
+}
+
+/* Memory is taken as bytes arrive, so a client cannot reserve any by announcing a long body.
+ * Returns false after rejecting the request, or after suspending it to wait for a loan. */
 static bool append_to_body(HttpConnection *connection, const char *bytes, size_t length) {
+    RequestMemory *memory = connection->server->memory;
     if (!check_body_size(connection, connection->received + length)) {
         return false;
     }
-    char *grown = grow_body(connection, length);
-    if (grown == NULL) {
-        drop_stalled_bodies(connection);
-        grown = grow_body(connection, length);
-    }
-    if (grown == NULL) {
+    if (exceeds_bodies_limit(connection, length) &&
+        (!http_drop_stalled_bodies(connection) || exceeds_bodies_limit(connection, length))) {
         return REJECT_BUSY(&connection->rejection,
-                           "other uploads fill the memory planned for them");
+                           "other uploads fill the memory allowed for them");
     }
-    memcpy(grown + connection->received, bytes, length);
-    connection->body = grown;
-    return true;
+    const bool was_refused = request_memory_was_refused(memory, connection->ticket);
+    if (append_if_room(connection, bytes, length) ||
+        (was_refused && http_drop_stalled_bodies(connection) &&
+         append_if_room(connection, bytes, length))) {
+        connection->ticket = 0;
+        return true;
+    }
+    if (was_refused) {
+        http_reject_for_memory(connection);
+    } else {
+        /* Asking for as much again as the body has makes a long upload wait less often. */
+        connection->ticket = request_memory_ask(memory, ledger_cost(connection->received) +
+                                                            room_to_grow(connection, length));
+        http_suspend(connection);
+    }
+    return false;
 }
 
 /* ---- Responses ---- */
@@ -341,6 +390,9 @@ static bool begin_request(HttpConnection *connection, const char *method, const 
 /* Takes a chunk of the body. Returns false once a discarded body exceeds MAX_DISCARDED_BYTES. */
 static bool receive_upload(HttpConnection *connection, const char *bytes, size_t *length) {
     if (connection->keeps_body && !append_to_body(connection, bytes, *length)) {
+        if (connection->suspended) {
+            return true; /* libmicrohttpd offers these bytes again after http_resume */
+        }
         http_drop_body(connection);
     }
     connection->received += *length;
@@ -385,7 +437,7 @@ static void on_request_end(void *user, struct MHD_Connection *handle, void **con
 void http_resume(HttpConnection *connection) {
     if (connection->suspended) {
         connection->suspended = false;
-        connection->since = os_seconds();
+        connection->since = connection->received_at = os_seconds();
         connection->server->must_run = true;
         mhd.resume_connection(connection->handle);
     }
@@ -495,8 +547,6 @@ void http_wait(HttpServer *server, OsEvent wakeup, double until, int (*is_interr
 }
 
 void http_run(HttpServer *server) {
-    /* `server->sizes` may have changed, but the bodies already held must still fit. */
-    server->bodies.limit = size_max(server->sizes->bodies_bytes, atomic_load(&server->bodies.used));
     const bool lacks_room =
         os_watch_fired(server->watches[WATCH_LISTENER]) && !accept_connections(server);
     const uint32_t count_before = server->connection_count;
@@ -547,7 +597,6 @@ snug_status http_load_library(snug_error *error) {
 
 snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error) {
     const uint32_t limit = server->sizes->connections;
-    ledger_init(&server->bodies, server->sizes->bodies_bytes);
     server->connections = ledger_alloc(tables, limit * sizeof *server->connections);
     server->watches = ledger_alloc(tables, (WATCH_CONNECTIONS + limit) * sizeof *server->watches);
     if (server->connections == NULL || server->watches == NULL) {

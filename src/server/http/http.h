@@ -8,7 +8,7 @@
 #include "os/socket.h"
 #include "server/http/access.h"
 #include "server/log.h"
-#include "server/sizing.h"
+#include "server/request_memory.h"
 
 #include <microhttpd.h>
 
@@ -36,6 +36,7 @@ typedef struct HttpConnection {
     char *body;
     size_t received;        /* the bytes of body so far, kept or not */
     double received_at;     /* when the last of those bytes arrived */
+    LoanTicket ticket;      /* for the loan that the next bytes of the body need, or 0 */
     const char *request_id; /* the response's X-Request-Id, or NULL */
     bool responded;         /* the response's status and headers are queued */
 } HttpConnection;
@@ -62,6 +63,7 @@ typedef struct HttpServer {
     OsListener listener; /* http_drain closes the socket, and sets it to OS_NO_SOCKET */
     AccessRules access;
     const ServerSizes *sizes;
+    RequestMemory *memory; /* holds the bodies */
     uint32_t timeout_seconds;
     ServerLog log;
     const HttpHandler *handler;
@@ -70,8 +72,7 @@ typedef struct HttpServer {
     bool closes_stalled;
 
     struct MHD_Daemon *daemon;
-    OsSocket daemon_events; /* is readable when one of libmicrohttpd's sockets is ready */
-    Ledger bodies;
+    OsSocket daemon_events;      /* is readable when one of libmicrohttpd's sockets is ready */
     HttpConnection *connections; /* has `sizes->connections` entries */
     uint32_t connection_count;
     OsWatch *watches;
@@ -98,9 +99,14 @@ void http_run(HttpServer *server);
 void http_drain(HttpServer *server);
 void http_resume(HttpConnection *connection);
 /* Makes the connection keep the request's body as it arrives. Returns false with a rejection if
- * the headers announce a text/plain, multipart, compressed or oversized body. */
+ * the headers announce a text/plain, multipart, compressed or oversized body. An upload that needs
+ * a loan suspends its connection; resume that once its `ticket` is settled. */
 bool http_keep_body(HttpConnection *connection);
 void http_drop_body(HttpConnection *connection);
+/* Rejects the stalled uploads of other connections. Returns whether that has freed any memory. */
+bool http_drop_stalled_bodies(const HttpConnection *except);
+/* Rejects a request for which no loan can be had. It may be others that hold the memory. */
+void http_reject_for_memory(HttpConnection *connection);
 
 /* ---- Responses. A send function returns false if the connection has to close. ---- */
 

@@ -2,34 +2,53 @@
 
 import { readPlan } from "./api.js";
 import { byId, make, setText } from "./dom.js";
-import { count, plural, size, threeDigits } from "./format.js";
+import { plural, size, threeDigits } from "./format.js";
 import { warn, withdraw } from "./layout.js";
 
 const POLL_MS = 1000;
 const RETRY_MS = 3000;
 const SQUARES = 200;
 
-// Splits the planned peak into parts. A `live` part is listed even while it has no bytes.
+// Splits the KV cache that is in memory by what its tokens are for. Beside a device it has a fixed
+// size. Otherwise it holds no empty pages, and those of running answers are the last to leave it.
+function cacheOf({ plan, use }) {
+  const held = use.cache_reserved_tokens + use.cache_reusable_tokens;
+  const tokens = plan.devices.length > 0 ? plan.cache_tokens : held;
+  const bytesOf = (part) => part && ((use.cache_bytes + use.spilled_bytes) * part) / tokens;
+  const active = Math.min(Math.round(bytesOf(use.cache_reserved_tokens)), use.cache_bytes);
+  const filled = Math.min(Math.round(bytesOf(held)), use.cache_bytes);
+  return { active, reusable: filled - active, empty: use.cache_bytes - filled };
+}
+
+// Lists what Snug holds now. A `live` part is listed even while it has no bytes.
 function partsOf({ plan, use }) {
-  const inCache = (tokens) => Math.floor((plan.cache_bytes * tokens) / plan.cache_tokens);
-  const active = inCache(use.cache_reserved_tokens);
-  const reusable = Math.min(inCache(use.cache_reusable_tokens), plan.cache_bytes - active);
+  const cache = cacheOf({ plan, use });
   return [
-    ["weights", "Weights", plan.weight_bytes],
-    ["stream", "Stream buffer", plan.stream_buffer_bytes],
-    ["active", "Cache, held for answers", active, true],
-    ["reusable", "Cache, kept for reuse", reusable, true],
-    ["empty", "Cache, empty", plan.cache_bytes - active - reusable, true],
+    ["weights", "Weights", use.weight_bytes],
+    ["stream", "Stream buffer", use.stream_buffer_bytes],
+    ["active", "Cache, held for answers", cache.active, true],
+    ["reusable", "Cache, kept for reuse", cache.reusable, true],
+    ["empty", "Cache, empty", cache.empty],
     ["scratch", "Scratch", plan.scratch_bytes],
     ["requests", "Requests", plan.server_bytes],
-    ["overhead", "Overhead", plan.overhead_bytes - plan.server_bytes],
+    ["loan", "Borrowed for long requests", use.loan_bytes, true],
+    ["overhead", "Overhead", plan.overhead_bytes - plan.server_bytes - plan.loan_bytes],
   ].map(([name, label, bytes, live]) => ({ name, label, bytes, live }));
+}
+
+const totalOf = (parts) => parts.reduce((sum, part) => sum + part.bytes, 0);
+
+// Says how Snug has followed the machine's free memory, if it ever had to.
+function machineNote({ shrinks_total: shrinks, regrowths_total: regrowths }) {
+  if (shrinks === 0) return "";
+  const grew = regrowths > 0 ? `, and grew back ${plural(regrowths, "time")}` : "";
+  return `Snug shrank ${plural(shrinks, "time")} for other programs${grew}.`;
 }
 
 // Returns the name of the part in each square. Even the smallest part gets one square, and the
 // largest part absorbs the rounding.
 function squaresOf(parts) {
-  const total = parts.reduce((sum, part) => sum + part.bytes, 0);
+  const total = totalOf(parts);
   const counts = parts.map(
     ({ bytes }) => bytes && Math.max(1, Math.round((bytes / total) * SQUARES)),
   );
@@ -68,7 +87,7 @@ function rankView({ host, layers, peak_bytes, budget_bytes }, rank) {
   return deviceView({ name, description: host, layers, planned_bytes: peak_bytes, budget_bytes });
 }
 
-// Draws the budget as a bar, and the planned peak as a grid of squares.
+// Draws the budget as a bar, and what Snug holds now as a grid of squares.
 class MemoryView {
   #shownDevices = "";
   #lastRead = null;
@@ -82,7 +101,8 @@ class MemoryView {
     setText(byId("stale-note"), "");
     byId("memory-figures").hidden = false;
     this.#showBudget(report);
-    this.#showPlan(report);
+    this.#showParts(report);
+    this.#showDisk(report);
     this.#showActivity(report);
     const { devices, ranks = [] } = report.plan;
     const shown = JSON.stringify([devices, ranks]);
@@ -99,38 +119,53 @@ class MemoryView {
   }
 
   #showBudget({ plan, use }) {
+    const allowed = Math.min(use.allowed_bytes, use.budget_bytes);
     for (const strip of [byId("budget-strip"), byId("memory-strip")]) {
-      setShare(strip, "--resident", use.resident_bytes, plan.budget_bytes);
-      setShare(strip, "--planned", plan.peak_bytes, plan.budget_bytes);
+      setShare(strip, "--resident", use.resident_bytes, use.budget_bytes);
+      setShare(strip, "--planned", Math.min(plan.peak_bytes, allowed), use.budget_bytes);
+      setShare(strip, "--allowed", allowed, use.budget_bytes);
     }
     setText(byId("resident"), size(use.resident_bytes));
-    setText(byId("memory-brief"), `${size(use.resident_bytes)} of ${size(plan.budget_bytes)}`);
+    setText(byId("memory-brief"), `${size(use.resident_bytes)} of ${size(allowed)}`);
     showRows(byId("budget"), [
       ["Resident", `at most ${size(use.peak_resident_bytes)} so far`, "highest"],
       ["Planned peak", size(plan.peak_bytes), "planned"],
-      [`Budget (${plan.budget_bound_by})`, size(plan.budget_bytes), "budget"],
+      [`Budget (${plan.budget_bound_by})`, size(use.budget_bytes), "budget"],
+      allowed < use.budget_bytes && [
+        "Taken by other programs",
+        size(use.budget_bytes - allowed),
+        "taken",
+      ],
     ]);
+    setText(byId("machine-note"), machineNote(use));
   }
 
-  #showPlan(report) {
+  #showParts(report) {
     const parts = partsOf(report);
     squaresOf(parts).forEach((name, i) => (byId("squares").children[i].className = name));
-    setText(byId("scale"), `${size(report.plan.peak_bytes / SQUARES)} a square`);
+    setText(byId("scale"), `${size(totalOf(parts) / SQUARES)} a square`);
     const listed = parts.filter((part) => part.bytes > 0 || part.live);
     const rows = listed.map((part) => [part.label, size(part.bytes), part.name]);
     showRows(byId("parts"), rows);
   }
 
+  #showDisk({ use }) {
+    const streamed = use.streamed_bytes_per_token;
+    const read = use.disk_read_bytes_total + use.spill_read_bytes_total;
+    const rate = this.#diskRate(read);
+    showRows(byId("disk"), [
+      ["Weights, streamed", streamed > 0 ? `${size(streamed)} a token` : "nothing"],
+      ["Cache, spilled", use.spilled_bytes > 0 ? size(use.spilled_bytes) : "nothing"],
+      read > 0 && ["Read", `${size(rate)}/s, ${size(read)} in all`],
+    ]);
+  }
+
   #showActivity({ plan, use }) {
-    const streamed = plan.streamed_bytes_per_token;
     const lookups = use.expert_hits_total + use.expert_misses_total;
-    const cached = use.cache_reserved_tokens + use.cache_reusable_tokens;
-    const rate = this.#diskRate(use.disk_read_bytes_total);
     showRows(byId("activity"), [
       ["Requests", `${use.requests_running} running, ${use.requests_waiting} waiting`],
-      ["Cache", `${count(cached)} of ${count(plan.cache_tokens)} tokens`],
-      ["Streamed from disk", streamed > 0 ? `${size(streamed)} a token` : "nothing"],
-      streamed > 0 && ["Disk", `${size(rate)}/s, ${size(use.disk_read_bytes_total)} in all`],
+      use.requests_paused > 0 && ["Paused for memory", plural(use.requests_paused, "request")],
+      ["Cache", plural(use.cache_reserved_tokens + use.cache_reusable_tokens, "token")],
       lookups > 0 && [
         "Experts in memory",
         `${threeDigits((100 * use.expert_hits_total) / lookups)}% of uses`,

@@ -159,35 +159,41 @@ def test_the_memory_picture_is_to_scale_and_recovers(tab, script):
     script.plan = {
         "plan": {
             "peak_bytes": 1000 * MIB,
-            "weight_bytes": 600 * MIB,
-            "stream_buffer_bytes": 100 * MIB,
-            "cache_bytes": 200 * MIB,
             "scratch_bytes": 50 * MIB,
-            "overhead_bytes": 50 * MIB,
+            "overhead_bytes": 80 * MIB,
+            "loan_bytes": 30 * MIB,
             "server_bytes": 10 * MIB,
             "cache_tokens": 1000,
-            "streamed_bytes_per_token": 1536 * MIB,
             "devices": [{**device, "planned_bytes": 300 * MIB, "budget_bytes": 400 * MIB}],
             "ranks": [{"host": "desk", "layers": 4, "peak_bytes": MIB, "budget_bytes": 2 * MIB}],
         },
-        "use": {"cache_reserved_tokens": 250, "cache_reusable_tokens": 100},
+        "use": {
+            "weight_bytes": 580 * MIB,
+            "stream_buffer_bytes": 100 * MIB,
+            "cache_bytes": 200 * MIB,
+            "loan_bytes": 20 * MIB,
+            "cache_reserved_tokens": 250,
+            "cache_reusable_tokens": 100,
+            "streamed_bytes_per_token": 1536 * MIB,
+        },
     }
     tab.open(script.url)
     squares = tab.run("return [...document.querySelectorAll('#squares i')].map((i) => i.className)")
     assert {name: squares.count(name) * 5 for name in squares} == {
-        "weights": 600,
+        "weights": 580,
         "stream": 100,
         "active": 50,
         "reusable": 20,
         "empty": 130,
         "scratch": 50,
         "requests": 10,
+        "loan": 20,
         "overhead": 40,
     }
     panel = " ".join(tab.text("#memory").split())
     assert "GPU0 <b>Card</b> 300 MiB planned of 400 MiB, 9 layers" in panel
     assert "Rank 0 desk 1.00 MiB planned of 2.00 MiB, 4 layers" in panel
-    assert "Streamed from disk 1.50 GiB a token" in panel
+    assert "Weights, streamed 1.50 GiB a token" in panel
 
     script.gone = True
     tab.ask("Hello?")
@@ -199,6 +205,21 @@ def test_the_memory_picture_is_to_scale_and_recovers(tab, script):
     tab.find(".error button").send_keys(Keys.ENTER)
     assert tab.wait_for_answer() == "Answer 1"
     until(lambda: tab.texts(".notice") == [])
+
+
+def test_the_memory_panel_shows_the_disk_and_other_programs(tab, script):
+    def panel():
+        return " ".join(tab.text("#memory").split())
+
+    use = {"budget_bytes": 1000 * MIB, "allowed_bytes": 600 * MIB, "shrinks_total": 1}
+    use |= {"cache_bytes": 100 * MIB, "spilled_bytes": 300 * MIB, "requests_paused": 2}
+    script.plan = {"use": use | {"cache_reserved_tokens": 200, "cache_reusable_tokens": 800}}
+    tab.open(script.url)
+    assert "Cache, held for answers 80.0 MiB Cache, kept for reuse 20.0 MiB" in panel()
+    assert "Cache, spilled 300 MiB" in panel() and "Paused for memory 2 requests" in panel()
+    assert "Taken by other programs 400 MiB Snug shrank 1 time for other programs." in panel()
+    script.plan["use"] |= {"allowed_bytes": 1000 * MIB, "regrowths_total": 1}
+    until(lambda: "and grew back 1 time." in panel() and "Taken" not in panel())
 
 
 def test_without_the_libraries_answers_are_plain_text(tab, script, monkeypatch):

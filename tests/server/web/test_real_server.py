@@ -61,9 +61,11 @@ def test_figures_are_the_servers_and_stop_frees_it(tab, server):
     used = server.state()["use"]["prompt_tokens_total"] - before["use"]["prompt_tokens_total"] + 4
     assert tab.text("#context") == f"{used} of 131,072 tokens"
 
-    plan = before["plan"]
+    plan, use = before["plan"], server.state()["use"]
+    held = sum(use[f"{part}_bytes"] for part in ("weight", "stream_buffer", "cache", "loan"))
+    held += plan["scratch_bytes"] + plan["overhead_bytes"] - plan["loan_bytes"]
+    until(lambda: abs(sum(map(bytes_of, tab.texts("#parts dd"))) / held - 1) < 0.01)
     parts = dict(zip(tab.texts("#parts dt"), map(bytes_of, tab.texts("#parts dd")), strict=True))
-    assert abs(sum(parts.values()) / plan["peak_bytes"] - 1) < 0.01
     assert abs(parts["Weights"] / plan["weight_bytes"] - 1) < 0.01
     assert 0 < bytes_of(tab.text("#resident")) <= bytes_of(tab.text("#budget .budget dd"))
 
