@@ -146,7 +146,14 @@ static void end_job(Worker *worker, Choice *choice) {
     if (choice->job == NULL) {
         return;
     }
-    if (snug_job_end(choice->job, &choice->result, &error) != SNUG_OK) {
+    const snug_status status = snug_job_end(choice->job, &choice->result, &error);
+    if (status != SNUG_OK && choice->result.spill_failed) {
+        server_log(worker->log, "%s",
+                   error.message); /* it names a folder, which clients never see */
+        rejection_set(&choice->failure, REJECTED_DISK_FULL, NULL,
+                      "the request has outgrown the server's memory, and its disk is full or "
+                      "cannot be written. Shorten the request, or see the server's log");
+    } else if (status != SNUG_OK) {
         fail_choice(choice, &error);
     } else if (choice->answer.has_overflowed) {
         rejection_set(&choice->failure, REJECTED_NO_MEMORY, NULL,

@@ -67,6 +67,7 @@ static void end_longest_job(snug_session *session, const snug_error *cause) {
         }
     }
     if (longest != NULL) {
+        longest->result.spill_failed = true;
         fail_and_empty(longest, cause);
     }
 }
