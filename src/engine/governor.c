@@ -84,8 +84,7 @@ static GovernorChange shrink(Governor *governor, uint64_t bytes) {
         governor->calm_seconds =
             is_soon ? fmin(2 * governor->calm_seconds, MOST_CALM_SECONDS) : CALM_SECONDS;
     }
-    const bool is_lower =
-        bytes < governor->allowed_bytes - governor->allowed_bytes / DRIFT_DIVISOR;
+    const bool is_lower = bytes < governor->allowed_bytes - governor->allowed_bytes / DRIFT_DIVISOR;
     governor->allowed_bytes = size_min(governor->allowed_bytes, bytes);
     governor->strained_samples = 0;
     restart_calm(governor);

@@ -52,12 +52,14 @@ def test_a_disconnect_frees_its_slot_or_its_place(narrow, prompt, stream):
 
 
 def test_a_request_waits_for_pages_and_is_not_overtaken(model):
-    with serving(model, "-c", LONG, "--cache-tokens", LONG, "-t", 1) as server:
-        most = {**ENDLESS, "max_tokens": LONG * 3 // 4}
+    """A cache that cannot spill must have room for a request's prompt."""
+    flags = "-c", LONG, "--cache-tokens", LONG, "--spill", "none", "-b", 64, "-t", 1
+    most, other = ({**ENDLESS, "prompt": [token] * (LONG * 3 // 4)} for token in (5, 6))
+    with serving(model, *flags) as server:
         with server.begin(TEXT, most) as first:
             server.wait_for(requests_running=1)
             assert server.post(TEXT, SHORT).status == 200
-            with server.begin(TEXT, most):
+            with server.begin(TEXT, other):
                 server.wait_for(requests_waiting=1)
                 with server.begin(TEXT, SHORT) as small:
                     server.wait_for(requests_running=1, requests_waiting=2)
@@ -128,20 +130,22 @@ def test_an_idle_connection_gives_way_when_all_are_taken(model):
         assert oldest.recv(1) == b""
 
 
-def test_nothing_runs_while_the_server_is_idle(model):
+def test_an_idle_server_wakes_only_to_follow_the_machine(model):
+    """It does so twice a second, so it soon passes a fifth of a second without running at all."""
+
     def switches():
         statuses = Path(f"/proc/{server.process.pid}/task").glob("*/status")
         lines = [line for status in statuses for line in status.read_text().splitlines()]
         return [line for line in lines if "ctxt_switches" in line or line.startswith("State")]
 
+    def sleeps_for_a_while():
+        before = switches()
+        time.sleep(0.2)
+        return switches() == before and not any("running" in line for line in before)
+
     with serving(model, "-c", 64, "-t", 2) as server, server.begin(TEXT, SHORT) as kept:
         assert read_response(kept).status == 200
-        for _ in range(50):
-            before = switches()
-            time.sleep(0.2)
-            if switches() == before:
-                break
-        assert switches() == before and not any("running" in line for line in before)
+        assert any(sleeps_for_a_while() for _ in range(50))
 
 
 def test_sigterm_finishes_what_was_taken_and_takes_no_more(model):

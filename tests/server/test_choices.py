@@ -77,6 +77,7 @@ def test_choices_that_cannot_be_held_together_are_refused_and_do_not_hang(model)
     with serving(model, *flags, "--mem", f"{least_budget(model, *flags) + SLACK}B") as server:
         refusal = server.post(TEXT, body)
         assert (refusal.status, refusal.json()["error"]["param"]) == (413, "n")
+        server.wait_for(requests_running=0, requests_waiting=0)
         assert len(server.post(TEXT, {**body, "max_tokens": 2}).json()["choices"]) == 32
 
 

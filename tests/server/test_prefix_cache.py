@@ -83,8 +83,7 @@ def test_keys_share_no_prefix(model, slots):
     with serving(model, "-c", 512, "-t", 1, "-np", slots, "--api-key", "ann,bo") as server:
         assert [ask(server, secret, "ann")[1] for _ in range(2)] == [0, 199]
         assert [ask(server, secret, "bo")[1] for _ in range(2)] == [0, 199]
-        # With one slot, the other key has taken the sequence, and only the full pages remain.
-        assert ask(server, secret, "ann")[1] == (199 if slots > 1 else 192)
+        assert ask(server, secret, "ann")[1] == 199
 
 
 def test_a_right_guess_at_another_keys_prompt_changes_no_figure(model):
@@ -145,7 +144,8 @@ def taking_turns(request, wide, tmp_path_factory):
 @pytest.mark.parametrize("route", [CHAT, TEXT], ids=["chat", "completions"])
 @pytest.mark.parametrize("temperature", [0, 1], ids=["greedy", "sampled"])
 def test_fifty_conversations_each_evaluate_only_their_new_tokens(taking_turns, route, temperature):
-    """An answer's last token was never evaluated, and a greedy request prefills all of it again."""
+    """An answer's last token was never evaluated. A greedy request also evaluates again what was
+    decoded: the whole answer, and the token before it."""
     rng = random.Random(f"{route} {temperature}")
     settings = {"max_tokens": ANSWER_TOKENS, "temperature": temperature, "logit_bias": LETTERS}
     histories, seen = [[] for _ in range(CONVERSATIONS)], [0] * CONVERSATIONS
@@ -158,4 +158,4 @@ def test_fifty_conversations_each_evaluate_only_their_new_tokens(taking_turns, r
             choice, usage = answer["choices"][0], answer["usage"]
             history.append(choice.get("message") or {"content": choice["text"]})
             assert usage["prompt_tokens_details"]["cached_tokens"] >= seen[index]
-            seen[index] = usage["prompt_tokens"] + (ANSWER_TOKENS - 1) * (temperature > 0)
+            seen[index] = usage["prompt_tokens"] + (ANSWER_TOKENS - 1 if temperature else -1)

@@ -160,7 +160,7 @@ def test_a_server_that_is_stopped_without_a_model_says_so(path):
 
 def test_another_model_that_does_not_fit_ends_the_server(path, tmp_path):
     large = synthetic.write_gguf(tmp_path / "large.gguf", replace(SHAPE, layers=64), "Q8_0")
-    with serving(path, *FLAGS, "--mem", "400M", status=3) as server:
+    with serving(path, *FLAGS, "--mem", "400M", "--spill", "none", status=3) as server:
         shutil.copyfile(large, path)
         assert server.post(TEXT, BODY).status == 503
         server.wait_for_note("lost its model")

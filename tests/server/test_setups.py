@@ -80,7 +80,7 @@ def test_the_log_has_counts_and_nothing_that_a_client_wrote(model):
 
 def test_the_plan_says_how_the_slots_share_the_cache(model):
     def cache_line(tokens):
-        flags = "--for", "serve", "-c", 4096, "-np", 8, "--cache-tokens", tokens
+        flags = "--for", "serve", "-c", 4096, "-np", 8, "--cache-tokens", tokens, "--spill", "none"
         return re.search(r"= cache .*", snug("plan", model, *flags).stdout)[0]
 
     assert "4096 tokens shared by 8" in cache_line(4096) and " x " not in cache_line(4096)
