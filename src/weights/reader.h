@@ -80,7 +80,8 @@ typedef struct ReadRing {
     RingEntry entries[RING_MAX_SLOTS];
 } ReadRing;
 
-/* A shape without slots leaves the ring closed. Close the ring whether or not this succeeds. */
+/* Opens a closed ring, which may have kept a buffer. A shape without slots leaves it closed. Close
+ * the ring whether or not this succeeds. */
 snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
                       snug_error *error);
 /* Empties the ring: waits for the reads that have started, and cancels the others. */
@@ -131,8 +132,8 @@ typedef struct ScatterRead {
     uint32_t files[OS_QUEUED_READS]; /* the file index of each read */
 } ScatterRead;
 
-/* Grows the buffer to `bytes`, which the caller must free whether or not this succeeds. With 0
- * bytes, no row may be added. */
+/* Grows the buffer to `bytes`, and the caller must free it whether or not this succeeds. `scatter`
+ * starts as all zeros. With 0 bytes, no row may be added. */
 snug_status scatter_open(ScatterRead *scatter, ReadSource *source, uint64_t bytes,
                          snug_error *error);
 /* Discards the earlier rows. The rows that will now be added take at most `bytes`. */

@@ -24,6 +24,7 @@
 #define BATCH 16
 #define CONTEXT 512
 #define MAX_STEPS 64
+#define RACING_SHEDS 14
 
 typedef struct Probe {
     Runtime *runtime;
@@ -66,13 +67,20 @@ static snug_status run_pass(Probe *probe, uint32_t sequence, uint32_t step, cons
     return runtime_forward(probe->runtime, &batch, logits, error);
 }
 
+static bool logits_are_expected(const Probe *probe, uint32_t step, const float *logits) {
+    const size_t vocabulary = probe->runtime->plan->request.graph->vocabulary;
+    const float *expected = probe->expected + step * vocabulary;
+    return memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0;
+}
+
 static snug_status make_plan(Probe *probe, double share, Plan **plan, snug_error *error) {
     PlanRequest request = probe->runtime->plan->request;
     request.shares_engine = true;
     request.earlier_peak = 0;
+    request.budget_bytes = SIZE_HUGE / 2;
     TRY(plan_make(&probe->plan_ledger, &request, plan, error));
     const uint64_t least = (*plan)->minimum_bytes;
-    request.budget_bytes = least + (uint64_t)(share * (double)((*plan)->resident_bytes - least));
+    request.budget_bytes = least + (uint64_t)(share * (double)((*plan)->memory.peak_bytes - least));
     plan_free(*plan);
     return plan_make(&probe->plan_ledger, &request, plan, error);
 }
@@ -112,36 +120,43 @@ static bool holds_hottest(const WeightStore *store) {
 
 static void *shed_repeatedly(void *argument) {
     Probe *probe = argument;
-    uint32_t round = 0;
-    do {
-        os_sleep(0.001 * (1 << round++ % 7));
+    for (uint32_t round = 0; round < RACING_SHEDS; round++) {
+        os_sleep(0.001 * (1 << round % 7));
         weight_store_shed(&probe->runtime->weights);
-    } while (atomic_load(&probe->racing));
+    }
+    atomic_store(&probe->racing, false);
     return NULL;
 }
 
-/* The passes compute rubbish, on the sequence that gave the expected logits and is now spare. */
+/* Stands in for the engine, which would also choose a smaller plan. */
+static snug_status reload_weights(void *user, snug_error *error) {
+    Runtime *runtime = user;
+    snug_status status;
+    do {
+        status = runtime_resize(runtime, runtime->plan, NULL, error);
+    } while (status == SNUG_NO_FIT && weight_store_was_shed(&runtime->weights));
+    return status;
+}
+
+/* Repeats the first pass, on the sequence that gave the expected logits and is now spare. */
 static snug_status race_with_shedding(Probe *probe, const Plan *plan, snug_error *error) {
-    WeightStore *store = &probe->runtime->weights;
+    Runtime *runtime = probe->runtime;
+    TRY(runtime_resize(runtime, plan, NULL, error));
     OsThread thread;
     atomic_store(&probe->racing, true);
     if (os_thread_start(&thread, MIB, shed_repeatedly, probe) != 0) {
         return FAIL(error, SNUG_FAILED, "cannot start a thread");
     }
-    snug_status status = SNUG_OK;
-    for (uint32_t round = 0; round < 8 && status == SNUG_OK; round++) {
+    snug_status status;
+    do {
         const float *logits;
         probe->positions[0] = 0;
-        status = runtime_resize(probe->runtime, plan, NULL, error);
-        if (status == SNUG_OK) {
-            status = run_pass(probe, 0, round, &logits, error);
-        } else if (status == SNUG_NO_FIT && weight_store_was_shed(store)) {
-            status = SNUG_OK;
+        status = run_pass(probe, 0, 0, &logits, error);
+        if (status == SNUG_OK && !logits_are_expected(probe, 0, logits)) {
+            status = FAIL(error, SNUG_FAILED, "shedding changed the logits");
         }
-    }
-    atomic_store(&probe->racing, false);
+    } while (status == SNUG_OK && atomic_load(&probe->racing));
     os_thread_join(thread);
-    weight_store_shed(store);
     return status;
 }
 
@@ -218,23 +233,20 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
     const WeightUse use = store->use;
     const float *logits;
     TRY(run_pass(probe, 1, step, &logits, error));
-    const size_t vocabulary = plan->request.graph->vocabulary;
-    const float *expected = probe->expected + step * vocabulary;
-    (void)printf(
-        "{\"same\": %d, \"failed\": %d, \"used_before\": %" PRIu64 ", \"used\": %" PRIu64
-        ", \"planned\": %" PRIu64 ", \"loaded\": %" PRIu64 ", \"streamed\": %" PRIu64
-        ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
-        ", \"expert_hits\": %" PRIu64
-        ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64 ", \"mapped\": %" PRIu64
-        ", \"planned_mapped\": %" PRIu64 ", \"holds_hottest\": %d, \"resize_allocations\": %" PRIu64
-        "}\n",
-        memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0,
-        failed, used_before, atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
-        plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
-        atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits,
-        was_shed, weight_store_was_shed(store), (int64_t)(process_at_start - process_before),
-        mapped_by_store(store), plan->memory.mapped_bytes, is_hot,
-        allocations - earlier_allocations);
+    (void)printf("{\"same\": %d, \"failed\": %d, \"used_before\": %" PRIu64 ", \"used\": %" PRIu64
+                 ", \"planned\": %" PRIu64 ", \"loaded\": %" PRIu64 ", \"streamed\": %" PRIu64
+                 ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
+                 ", \"expert_hits\": %" PRIu64
+                 ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64
+                 ", \"mapped\": %" PRIu64 ", \"planned_mapped\": %" PRIu64
+                 ", \"holds_hottest\": %d, \"resize_allocations\": %" PRIu64 "}\n",
+                 logits_are_expected(probe, step, logits), failed, used_before,
+                 atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
+                 plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
+                 atomic_load(&ledger->allocations) - allocations,
+                 store->use.expert_hits - use.expert_hits, was_shed, weight_store_was_shed(store),
+                 (int64_t)(process_at_start - process_before), mapped_by_store(store),
+                 plan->memory.mapped_bytes, is_hot, allocations - earlier_allocations);
     return SNUG_OK;
 }
 
@@ -246,6 +258,11 @@ static snug_status run_steps(Probe *probe, char **steps, uint32_t count, snug_er
         TRY(run_pass(probe, 0, step, &logits, error));
         memcpy(probe->expected + step * vocabulary, logits, vocabulary * sizeof *logits);
     }
+    /* From here on the engine must not resize the store. */
+    probe->runtime->cache.store.ask_engine = NULL;
+    page_store_set_room(&probe->runtime->cache.store, GIB);
+    probe->runtime->reload_weights = reload_weights;
+    probe->runtime->user = probe->runtime;
     /* The store starts again on a ledger of its own, which then shows only the store's memory. */
     WeightStore *store = &probe->runtime->weights;
     weight_store_unload(store);

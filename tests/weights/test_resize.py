@@ -165,5 +165,5 @@ def test_shedding_ends_a_resize_and_leaves_the_flag(models, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_another_thread_may_shed_during_passes_and_resizes(models, kind):
-    assert all(report["was_shed"] for report in resize(models(kind), "t0.9", "t0.4", "t1"))
+def test_shedding_from_another_thread_changes_no_logit(models, kind):
+    assert all(report["same"] for report in resize(models(kind), "t0.9", "t0.4", "t1"))
