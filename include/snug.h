@@ -137,7 +137,7 @@ typedef struct snug_model_options {
     bool no_predictors;
     const float *sparse_threshold;
     /* Shares this engine's budget instead of `memory_bytes`. The model's plans then take no
-     * `memory_bytes`, `threads` or cluster, and their default context stops at 4,096 tokens. */
+     * `memory_bytes`, `threads` or cluster. */
     snug_engine *engine;
 } snug_model_options;
 #define SNUG_MODEL_OPTIONS_INIT                                                                    \
@@ -423,9 +423,11 @@ typedef struct snug_notices {
 /* Zero or NULL leaves a choice to the planner. */
 typedef struct snug_plan_options {
     size_t struct_size;
-    uint64_t memory_bytes; /* ceiling on the process's peak resident memory */
-    uint64_t host_bytes;   /* what the calling program itself holds of that */
-    uint32_t context;      /* tokens a sequence */
+    /* Ceiling on the process's peak resident memory. With 0 the plan takes what is available, and
+     * its session may take more if the machine has more later. */
+    uint64_t memory_bytes;
+    uint64_t host_bytes; /* what the calling program itself holds of that */
+    uint32_t context;    /* tokens a sequence */
     uint32_t batch;
     uint32_t threads;
     uint32_t sequences;     /* sequences held at once */
@@ -451,7 +453,7 @@ typedef struct snug_plan_options {
     const char *device_record; /* a file that stands in for the devices; the plan cannot be run */
 
     bool shared_cache;     /* the sequences draw on one pool of pages, as their jobs need them */
-    uint32_t cache_tokens; /* the size of that pool */
+    uint32_t cache_tokens; /* the size of that pool, or of its part in memory if it spills */
     /* Each sequence can return to earlier places, though the model has a sliding window or a
      * recurrent state. This doubles the memory of the former, and triples that of the latter. */
     bool snapshots;
@@ -484,7 +486,9 @@ typedef struct snug_plan_info {
     uint64_t budget_bytes;
     uint64_t peak_bytes;     /* the sum of the five parts below */
     uint64_t minimum_bytes;  /* the smallest budget that fits these options */
-    uint64_t resident_bytes; /* the smallest budget that streams nothing */
+    uint64_t resident_bytes; /* the smallest that streams nothing for 1,024 tokens, or `context` */
+    /* These are for an empty context. `cache_bytes` is what the KV cache can fill before weights
+     * give way, and snug_plan_residency describes a fuller one. */
     uint64_t weight_bytes, stream_buffer_bytes, cache_bytes, scratch_bytes, overhead_bytes;
     uint64_t streamed_bytes_per_token;
     uint32_t context, batch, threads, sequences;
@@ -723,15 +727,15 @@ SNUG_API snug_status snug_generate(snug_session *session, const int32_t *prompt,
 SNUG_API size_t snug_token_spelling(const snug_model *model, int32_t id, char *bytes,
                                     size_t capacity);
 
-/* ---- Jobs: generations that share a session's passes. None of these calls allocates, except
- * that a start in a shared engine may load weights. On the CPU, the tokens of a job that is greedy
- * or has `exact_reuse` do not depend on any other job. ---- */
+/* ---- Jobs: generations that share a session's passes. These calls allocate only KV cache pages
+ * and weights, within the plan. On the CPU, the tokens of a job that is greedy or has `exact_reuse`
+ * do not depend on any other job. ---- */
 
 typedef struct snug_job snug_job;
 
-/* Reserves a sequence, and pages for the prompt and `max_tokens`. Without `max_tokens` it reserves
- * a share of the cache and later waits for more, so end done jobs before the next step. Without
- * room now, this succeeds and `*job` is NULL. What `options` points to must outlive the job. */
+/* Takes a sequence. Whatever `max_tokens` is, a job gets pages as it goes and may wait for them, so
+ * end done jobs before the next step. Without room now, this succeeds and `*job` is NULL. What
+ * `options` points to must outlive the job. */
 SNUG_API snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t count,
                                     const snug_generate_options *options, snug_job **job,
                                     snug_error *error);
