@@ -8,6 +8,7 @@
  * add at most 1/16 to what each token reads. */
 #define BATCH_SHARE_DIVISOR 4
 #define BATCH_READS_DIVISOR 16
+#define BATCH_WORTH_TOKENS 640
 /* The prefill kernels take at most this many tokens at once, so a larger batch only saves reads. */
 #define RESIDENT_BATCH 256
 #define BEST_BATCH 512
@@ -155,8 +156,11 @@ static PlanChoice try_residency(const Sizer *sizer, const PlanRequest *request, 
                          on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
     } else {
         const uint64_t resident = peak_at(sizer, request, RESIDENCY_FULL, smallest, fill);
-        extra = size_min(extra / BATCH_SHARE_DIVISOR,
-                         size_sub(resident, request->budget_bytes) / BATCH_READS_DIVISOR);
+        const uint64_t reads = size_sub(resident, request->budget_bytes);
+        /* A long prompt will push more weights out, so a batch is worth a few pages in any case. */
+        const uint64_t pages =
+            size_sub(peak_at(sizer, request, residency, smallest, BATCH_WORTH_TOKENS), least);
+        extra = size_min(extra / BATCH_SHARE_DIVISOR, size_max(reads / BATCH_READS_DIVISOR, pages));
     }
     return choose_batch(sizer, request, residency, best, fill, extra);
 }
