@@ -2,10 +2,8 @@
 
 import pytest
 from openai.types import Completion
-from support.program import SANITIZED
-from support.serving import CHAT, TEXT, least_budget, serving
+from support.serving import CHAT, TEXT, serving
 
-SLACK = 8 << 20 if SANITIZED else 0  # a sanitizer's own memory varies from run to run
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 
@@ -72,9 +70,9 @@ def test_a_request_takes_all_of_its_places_or_none(model, template):
 
 
 def test_choices_that_cannot_be_held_together_are_refused_and_do_not_hang(model):
-    body = {"prompt": "a", "n": 32, "max_tokens": 1000, "logprobs": 20, "ignore_eos": True}
-    flags = "-c", 1024, "-t", 1, "-np", 2, "--queue", 30
-    with serving(model, *flags, "--mem", f"{least_budget(model, *flags) + SLACK}B") as server:
+    body = {"prompt": "a", "n": 32, "max_tokens": 1500, "logprobs": 20, "ignore_eos": True}
+    flags = "-c", 2048, "-t", 1, "-np", 2, "--queue", 30, "--max-body", "1K"
+    with serving(model, *flags) as server:
         refusal = server.post(TEXT, body)
         assert (refusal.status, refusal.json()["error"]["param"]) == (413, "n")
         server.wait_for(requests_running=0, requests_waiting=0)

@@ -41,8 +41,9 @@ const totalOf = (parts) => parts.reduce((sum, part) => sum + part.bytes, 0);
 // Says how Snug has followed the machine's free memory, if it ever had to.
 function machineNote({ shrinks_total: shrinks, regrowths_total: regrowths }) {
   if (shrinks === 0) return "";
-  const grew = regrowths > 0 ? `, and grew back ${plural(regrowths, "time")}` : "";
-  return `Snug shrank ${plural(shrinks, "time")} for other programs${grew}.`;
+  const times = (number) => (number === 1 ? "once" : plural(number, "time"));
+  const grew = regrowths > 0 ? `, and grew back ${times(regrowths)}` : "";
+  return `Snug shrank ${times(shrinks)} for other programs${grew}.`;
 }
 
 // Returns the name of the part in each square. Even the smallest part gets one square, and the

@@ -217,9 +217,9 @@ def test_the_memory_panel_shows_the_disk_and_other_programs(tab, script):
     tab.open(script.url)
     assert "Cache, held for answers 80.0 MiB Cache, kept for reuse 20.0 MiB" in panel()
     assert "Cache, spilled 300 MiB" in panel() and "Paused for memory 2 requests" in panel()
-    assert "Taken by other programs 400 MiB Snug shrank 1 time for other programs." in panel()
+    assert "Taken by other programs 400 MiB Snug shrank once for other programs." in panel()
     script.plan["use"] |= {"allowed_bytes": 1000 * MIB, "regrowths_total": 1}
-    until(lambda: "and grew back 1 time." in panel() and "Taken" not in panel())
+    until(lambda: "and grew back once." in panel() and "Taken" not in panel())
 
 
 def test_without_the_libraries_answers_are_plain_text(tab, script, monkeypatch):
