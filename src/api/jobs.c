@@ -1,7 +1,6 @@
 /* The calls that start and end a generation. The scheduler runs the passes in between. */
 #include "base/sized_struct.h"
 #include "engine/generation/admission.h"
-#include "os/thread.h"
 
 /* Some clients cannot send a temperature or top-p of 0, so a value up to this counts as greedy. */
 #define NEARLY_GREEDY 0.01F
@@ -32,7 +31,6 @@ static void start_admitted_job(snug_job *job, const int32_t *prompt) {
         session->tenant_count > TENANT_DRAFT ? &session->tenants[TENANT_DRAFT] : NULL, vocabulary);
     output_stream_start(&job->output, model, &job->options, &session->buffers.output,
                         job->sequence->index, prompt, job->prompt_length);
-    job->start_time = os_seconds();
     job->read_bytes_at_start = session_runtime(session)->weights.use.read_bytes;
 }
 

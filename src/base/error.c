@@ -34,6 +34,19 @@ void error_set(snug_error *error, snug_status status, const char *format, ...) {
     memcpy(error->message, message, strlen(message) + 1);
 }
 
+void notice_say(snug_notices notices, const char *format, ...) {
+    if (notices.say == NULL) {
+        return;
+    }
+    char message[sizeof((snug_error){0}).message];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    replace_unprintable(message);
+    notices.say(notices.user, message);
+}
+
 void error_prefix(snug_error *error, const char *format, ...) {
     if (error == NULL) {
         return;

@@ -13,6 +13,9 @@ void error_set(snug_error *error, snug_status status, const char *format, ...) P
 /* Puts "<context>: " before the current message. */
 void error_prefix(snug_error *error, const char *format, ...) PRINTF_LIKE(2);
 
+/* Tells the caller's `notices`, if it listens. The message is cleaned as an error's is. */
+void notice_say(snug_notices notices, const char *format, ...) PRINTF_LIKE(2);
+
 /* Sets the error and yields `status`. As a macro, it lets the static analyser see the result. */
 #define FAIL(error, status, ...) (error_set((error), (status), __VA_ARGS__), (status))
 

@@ -4,7 +4,6 @@
 #include "cluster/relay.h"
 #include "engine/machine.h"
 #include "plan/cluster/division.h"
-#include "quant/half.h"
 
 #include <stdio.h>
 
@@ -88,9 +87,7 @@ static void survey(const snug_plan *plan, bool reads_all, RankAnswer *answer) {
     (void)fingerprint_take(plan->model->checkpoint, reads_all, &answer->checkpoint,
                            &answer->problem);
     /* Ranks that treated the predictors differently would run different models. */
-    const PredictionChoice *prediction = &plan->model->prediction;
-    answer->checkpoint.settings += (uint64_t)float_to_bits(prediction->threshold) << 2 |
-                                   (uint64_t)prediction->has_threshold << 1 | prediction->off;
+    answer->checkpoint.settings += prediction_choice_bits(plan->model->prediction);
 }
 
 static snug_status take_share(snug_plan *plan, RankShare share, snug_error *error) {

@@ -302,16 +302,15 @@ static void announce(const Tenant *tenant, GovernorChange change) {
     const PageStore *pages = tenant_pages(tenant);
     const uint64_t from_disk = tenant->runtime->plan->streamed_bytes_per_token +
                                size_sub(pages->demand.wanted_bytes, pages->room_bytes);
-    snug_error cause = {.message = "memory is free again, so Snug grows"}, notice;
+    snug_error cause = {.message = "memory is free again, so Snug grows"};
     if (change == GOVERNOR_SHRANK) {
         error_set(&cause, SNUG_OK, "memory is short (%s), so Snug shrinks",
                   engine->governor.is_crowded ? "other programs' files crowd out the weights"
                                               : engine->governor.last.bound_by);
     }
-    error_set(&notice, SNUG_OK, "%.200s to %s and reads %s from disk for each token", cause.message,
-              size_format(measure_holding(engine).bytes).text,
-              from_disk > 0 ? size_format(from_disk).text : "nothing");
-    tenant->notices.say(tenant->notices.user, notice.message);
+    notice_say(tenant->notices, "%.200s to %s and reads %s from disk for each token", cause.message,
+               size_format(measure_holding(engine).bytes).text,
+               from_disk > 0 ? size_format(from_disk).text : "nothing");
 }
 
 static void announce_to_all(const snug_engine *engine, GovernorChange change) {

@@ -182,6 +182,14 @@ static snug_status request_kv_cache(snug_plan *plan, const snug_plan_options *op
         request->context =
             (uint32_t)size_min(options->cache_tokens, request->graph->trained_context);
     }
+    if (options->prompt_cache != NULL) {
+        plan->prompt_cache = text_format("%s", options->prompt_cache);
+        plan->prompt_cache_bytes = options->prompt_cache_bytes;
+        if (plan->prompt_cache.text[0] == '\0') {
+            return FAIL(error, SNUG_BAD_USAGE, "the name of the prompt cache's folder is %s",
+                        options->prompt_cache[0] == '\0' ? "empty" : "too long");
+        }
+    }
     TRY(spill_folder_choose(options->spill, &plan->spill, error));
     request->spill_folder = plan->spill.folder.text[0] != '\0' ? plan->spill.folder.text : NULL;
     TRY(find_cache_type(&plan->info.cache_type_k, &request->cache.key, error));

@@ -25,6 +25,8 @@ struct snug_plan {
     uint64_t tmpfs_bytes; /* what the plan maps of files that lie in memory */
     snug_notices notices;
     SpillChoice spill;
+    LongText prompt_cache; /* the folder, or empty */
+    uint64_t prompt_cache_bytes;
     snug_plan_info info;
     snug_error device_note;
     snug_device_plan device_plans[DEVICE_MAX_COUNT];

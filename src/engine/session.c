@@ -2,6 +2,7 @@
 
 #include "base/sized_struct.h"
 #include "engine/model.h"
+#include "engine/prompt_identity.h"
 #include "os/limits.h"
 #include "os/pages.h"
 
@@ -56,9 +57,31 @@ static void set_private_budget(snug_session *session) {
                                      .tmpfs_bytes = plan->tmpfs_bytes});
 }
 
+static snug_status open_prompt_cache(snug_session *session, snug_error *error) {
+    const snug_plan *plan = session->plan;
+    const bool is_follower = plan->ranks > 1 && plan->cluster_plan == NULL;
+    if (plan->prompt_cache.text[0] == '\0' || is_follower) {
+        return SNUG_OK;
+    }
+    if (plan->ranks > 1 || plan_uses_devices(plan->plan)) {
+        notice_say(plan->notices, "the prompt cache is off, since it does not work %s",
+                   plan->ranks > 1 ? "in a cluster" : "with layers on a device");
+        return SNUG_OK;
+    }
+    TRY(prompt_cache_open(&session->prompt_cache, plan->prompt_cache.text, plan->prompt_cache_bytes,
+                          plan->notices, error));
+    session->prompt_cache.pool = session->engine->pool;
+    session->has_prompt_cache = true;
+    return SNUG_OK;
+}
+
 static snug_status load(snug_session *session, const snug_progress *progress, snug_error *error) {
     EACH_TENANT(session, tenant) {
         TRY(unfinished_download_check(tenant->model->checkpoint, tenant->model->graph, error));
+    }
+    if (session->has_prompt_cache) {
+        TRY(prompt_identity_take(session->plan->model, session->plan->plan,
+                                 &session->prompt_cache.identity, error));
     }
     TRY(engine_begin_use(session->engine, session->tenants, session->tenant_count, progress,
                          error));
@@ -74,6 +97,7 @@ static snug_status start(snug_session *session, const snug_progress *progress, s
                                   error));
     }
     lease_init(&session->lease, &session->engine->ledger);
+    TRY(open_prompt_cache(session, error));
     TRY(lease_buffers(session, error));
     if (!session->engine->is_shared) {
         set_private_budget(session);

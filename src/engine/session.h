@@ -20,6 +20,9 @@ struct snug_session {
     bool reload_failed;
     bool is_stepping; /* inside snug_session_step, whose callbacks may end jobs */
 
+    PromptCache prompt_cache;
+    bool has_prompt_cache;
+
     JobBuffers buffers;
     MatmulPath last_prefill_path;
     double paused_at;   /* when a job was last paused for lack of memory */

@@ -223,14 +223,21 @@ void kv_cache_apply(KvCache *cache, const CacheEdit *edit) {
     }
 }
 
+static uint64_t first_kept_page(CacheSlot slot, uint32_t ring_pages) {
+    return size_max(size_sub(cache_pages_for(slot.furthest), ring_pages), slot.first_page);
+}
+
+bool kv_cache_ring_has(const KvCache *cache, uint32_t slot, uint32_t index) {
+    return index >= first_kept_page(cache->slots[slot], cache->layout.ring_pages);
+}
+
 /* Whether `slot` has the sliding-window or recurrent state to continue from `position`. */
 static bool slot_serves(const KvCache *cache, CacheSlot slot, uint32_t position) {
     if (cache->is_recurrent && position != slot.length) {
         return false;
     }
     EACH_LAYER(cache, layer) {
-        const uint64_t overwritten_pages =
-            size_max(size_sub(cache_pages_for(slot.furthest), layer->ring_pages), slot.first_page);
+        const uint64_t overwritten_pages = first_kept_page(slot, layer->ring_pages);
         if (layer->window != 0 &&
             size_sub(position + 1, layer->window) < overwritten_pages * CACHE_PAGE_TOKENS) {
             return false;

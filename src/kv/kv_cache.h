@@ -100,6 +100,9 @@ PageRange kv_cache_range(const KvCache *cache, PageKind kind, uint32_t position,
  */
 uint32_t *kv_cache_entry(const KvCache *cache, PageKind kind, uint32_t slot, uint32_t index);
 
+/* Whether a slot's ring still has page `index`, which lies within the slot's length. */
+bool kv_cache_ring_has(const KvCache *cache, uint32_t slot, uint32_t index);
+
 /* Lowers `*position` to the last one from which a sequence can be continued. Windows and recurrent
  * state make that earlier than asked, unless a snapshot is there. Returns the slot with that state,
  * or NO_CACHE_SLOT. */

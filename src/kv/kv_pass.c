@@ -149,7 +149,12 @@ static snug_status open_page(KvCache *cache, PageKind kind, const Span *span, ui
         }
         *entry = page_pool_allocate(pool);
     }
-    return page_store_open(&cache->store, &pool->pages[*entry], continues, error);
+    Page *page = &pool->pages[*entry];
+    /* What a private job or another user left in this memory must not reach the prompt cache. */
+    if (!continues && page->memory != NULL && kind != PAGES_RECURRENT) {
+        memset(page->memory, 0, cache->layout.page_bytes[kind]);
+    }
+    return page_store_open(&cache->store, page, continues, error);
 }
 
 static snug_status open_span(KvCache *cache, const Span *span, snug_error *error) {

@@ -328,6 +328,11 @@ snug_status page_store_open(PageStore *store, Page *page, bool keeps_contents, s
     return SNUG_OK;
 }
 
+void page_store_close(PageStore *store, Page *page) {
+    page->is_written = false;
+    page->used_at = store->clock - 1;
+}
+
 snug_status page_store_copy(PageStore *store, Page *page, Page *original, snug_error *error) {
     TRY(page_store_open(store, page, false, error));
     if (original->memory != NULL) {

@@ -66,6 +66,8 @@ uint64_t page_store_recent_bytes(const PageStore *store, uint32_t ticks);
 /* Brings a page that is not shared into memory to be written, and keeps it there until the clock
  * ticks. Unless `keeps_contents`, it then holds stale keys and values of some page, or zeros. */
 snug_status page_store_open(PageStore *store, Page *page, bool keeps_contents, snug_error *error);
+/* Lets a page that was opened between passes be evicted again. */
+void page_store_close(PageStore *store, Page *page);
 /* Opens `page` as a copy of `original`. */
 snug_status page_store_copy(PageStore *store, Page *page, Page *original, snug_error *error);
 /* Reads a spilled page back, if that evicts none that this clock has touched. */

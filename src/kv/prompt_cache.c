@@ -37,24 +37,16 @@ typedef struct Transfer {
     bool is_tight; /* memory is too short to leave the files in the page cache */
 } Transfer;
 
-static void say(const PromptCache *cache, const snug_error *notice) {
-    if (cache->notices.say != NULL) {
-        cache->notices.say(cache->notices.user, notice->message);
-    }
-}
-
 snug_status prompt_cache_open(PromptCache *cache, const char *path, uint64_t limit_bytes,
                               snug_notices notices, snug_error *error) {
     *cache = (PromptCache){.notices = notices};
     TRY(prompt_folder_open(&cache->folder, path,
                            limit_bytes != 0 ? limit_bytes : PROMPT_CACHE_DEFAULT_BYTES, error));
     if (cache->folder.is_in_memory) {
-        snug_error notice;
-        error_set(&notice, SNUG_OK,
-                  "the prompt cache in %.600s is on tmpfs, so it takes memory beside the budget: "
-                  "at most a quarter of what is free",
-                  path);
-        say(cache, &notice);
+        notice_say(cache->notices,
+                   "the prompt cache in %.600s is on tmpfs, so it takes memory beside the budget: "
+                   "at most a quarter of what is free",
+                   path);
     }
     return SNUG_OK;
 }
@@ -271,10 +263,8 @@ static void warn_once(PromptCache *cache, int code) {
                         : code == ENOSPC     ? "too little space is free there"
                         : code == OVER_LIMIT ? "they exceed its size limit"
                                              : strerror(code);
-    snug_error notice;
-    error_set(&notice, SNUG_OK, "some tokens were not saved to the prompt cache in %.600s: %s",
-              cache->folder.path, cause);
-    say(cache, &notice);
+    notice_say(cache->notices, "some tokens were not saved to the prompt cache in %.600s: %s",
+               cache->folder.path, cause);
 }
 
 bool prompt_cache_store(PromptCache *cache, PromptEntry *entries, uint32_t count) {

@@ -1,6 +1,7 @@
 #include "kv/prompt_folder.h"
 
 #include "base/size.h"
+#include "kv/spill_file.h"
 #include "os/limits.h"
 #include "os/output_file.h"
 #include "os/thread.h"
@@ -16,7 +17,8 @@
 #define NAME_DIGITS (2 * sizeof(EntryName))
 
 #define BLOCK_BYTES (4 * KIB)
-#define DISK_MARGIN_BYTES GIB
+/* The folder takes only this part of what its disk could give, since requests may need to spill. */
+#define DISK_DIVISOR 2
 /* Files on tmpfs are memory that nobody can reclaim, so they get only this part of what is free. */
 #define MEMORY_DIVISOR 4
 /* Eviction frees this part of the folder more than it must, to pay for listing the folder. */
@@ -143,11 +145,8 @@ void prompt_folder_remove(PromptFolder *folder, EntryName name, uint64_t cost) {
 }
 
 uint64_t prompt_folder_capacity(const PromptFolder *folder) {
-    uint64_t most = folder->limit_bytes, free_bytes;
-    if (os_path_free_bytes(folder->path, &free_bytes) == 0) {
-        const uint64_t margin = folder->is_in_memory ? free_bytes / 2 : DISK_MARGIN_BYTES;
-        most = size_min(most, size_sub(size_add(folder->used_bytes, free_bytes), margin));
-    }
+    uint64_t most = size_min(folder->limit_bytes,
+                             disk_usable_bytes(folder->lock, folder->used_bytes) / DISK_DIVISOR);
     if (folder->is_in_memory) {
         const uint64_t spare = os_read_memory_limits("").tmpfs_room_bytes;
         most = size_min(most, size_add(folder->used_bytes, spare) / MEMORY_DIVISOR);

@@ -49,14 +49,21 @@ void spill_file_free_block(SpillFile *file, uint32_t block) {
     file->first_free = (uint32_t)size_min(file->first_free, block);
 }
 
+uint64_t disk_usable_bytes(OsFile file, uint64_t held_bytes) {
+    OsDiskSpace disk;
+    if (!os_swap_disk_space(file, &disk)) {
+        return SIZE_HUGE;
+    }
+    const uint64_t margin = size_min(disk.total_bytes / MARGIN_DIVISOR, MOST_MARGIN_BYTES);
+    return size_sub(size_add(held_bytes, disk.free_bytes), margin);
+}
+
 int spill_file_grow(SpillFile *file, bool is_optional) {
     int code = os_file_is_open(file->handle) ? 0 : open_file(file);
     const uint64_t before = extents_bytes(file, file->extents);
     const uint64_t after = extents_bytes(file, file->extents + 1);
-    OsDiskSpace disk;
-    if (code == 0 && os_swap_disk_space(file->handle, &disk)) {
-        const uint64_t margin = size_min(disk.total_bytes / MARGIN_DIVISOR, MOST_MARGIN_BYTES);
-        const uint64_t most = size_sub(before + disk.free_bytes, margin);
+    if (code == 0) {
+        const uint64_t most = disk_usable_bytes(file->handle, before);
         code = after > most / (is_optional ? OPTIONAL_SHARE_DIVISOR : 1) ? ENOSPC : 0;
     }
     code = code != 0 ? code : os_swap_resize(file->handle, before, after);

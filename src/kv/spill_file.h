@@ -30,6 +30,10 @@ typedef struct SpillFile {
     uint32_t first_free; /* no earlier block is free */
 } SpillFile;
 
+/* The most of the disk of `file` that a user of `held_bytes` can take in all, and leave a margin.
+ */
+uint64_t disk_usable_bytes(OsFile file, uint64_t held_bytes);
+
 void spill_file_close(SpillFile *file);
 
 /* Takes the first free block, or returns false if the file has to grow. */

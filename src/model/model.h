@@ -3,6 +3,7 @@
 #define SNUG_MODEL_MODEL_H
 
 #include "graph/graph.h"
+#include "quant/half.h"
 
 /* The user's overrides for a PowerInfer model's predictors. All zeros changes nothing. */
 typedef struct PredictionChoice {
@@ -10,6 +11,12 @@ typedef struct PredictionChoice {
     bool has_threshold;
     float threshold;
 } PredictionChoice;
+
+/* A number that differs between any two choices. */
+static inline uint64_t prediction_choice_bits(PredictionChoice choice) {
+    return (uint64_t)float_to_bits(choice.threshold) << 2 | (uint64_t)choice.has_threshold << 1 |
+           choice.off;
+}
 
 /* Makes the model's graph, which borrows from `checkpoint`. No weight's data is read. */
 snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,

@@ -2,6 +2,7 @@
 
 #include "chat/reply.h"
 #include "engine/generation/trouble.h"
+#include "os/thread.h"
 
 /* A job reserves room for at most this long an answer. */
 #define RESERVED_ANSWER_TOKENS 256
@@ -80,6 +81,17 @@ static snug_job *grant_in_order(snug_session *session) {
     }
 }
 
+static void load_from_prompt_cache(snug_job *job, const PrefixQuery *query) {
+    snug_session *session = job->session;
+    const PromptLoad load =
+        prompt_pages_load(&session->prompt_cache, session_prefixes(session), job->sequence, query);
+    /* An earlier prompt had these tokens, but no state was saved there. */
+    if (load.attention_length >= job->sequence->length + CACHE_PAGE_TOKENS) {
+        job->opening_length = (uint32_t)size_max(job->opening_length, load.attention_length);
+    }
+    job->saver.distrusts_files = load.met_damage;
+}
+
 snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
                           const snug_generate_options *options) {
     if (grant_in_order(session) != NULL || trouble_paused_jobs(session) > 0) {
@@ -110,6 +122,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     *job = (snug_job){.session = session,
                       .sequence = sequence,
                       .started_at = now,
+                      .start_time = os_seconds(),
                       .options = *options,
                       .prompt_length = count,
                       .length = count,
@@ -122,6 +135,9 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     prefix_cache_acquire(sequence, &query, match);
     sequence->stable_length = (uint32_t)size_min(
         count - 1, turn != NULL ? snug_turn_describe(turn)->stable_count : count);
+    if (session->has_prompt_cache) {
+        load_from_prompt_cache(job, &query);
+    }
     /* Cached pages do not show whether the whole prompt was seen before, so assume that it was. */
     job_begin_prefill(job, match.repeated || sequence->length > match.length);
     return job;

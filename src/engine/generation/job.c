@@ -91,6 +91,19 @@ void job_snapshot_if_due(snug_job *job) {
     job->snapshot_at = is_last ? 0 : last;
 }
 
+/* Besides where snapshots are taken, the prompt cache keeps what starts the same prompt at once. A
+ * recurrent state is large, so the turn's serves for that too if it lies close to the end. */
+static PromptSaver make_saver(const snug_job *job) {
+    const Sequence *sequence = job->sequence;
+    const uint32_t stable = sequence->stable_length, last = job->prompt_length - 1;
+    const bool is_close = sequence->cache->is_recurrent && last - stable <= CACHE_PAGE_TOKENS;
+    const bool saves = job->session->has_prompt_cache && sequence->owner.private_job == 0;
+    const uint32_t opening = opening_snapshot_position(job);
+    return (PromptSaver){.files = saves ? &job->session->prompt_cache : NULL,
+                         .ends = {opening < stable ? opening : 0, stable, is_close ? 0 : last},
+                         .distrusts_files = job->saver.distrusts_files};
+}
+
 void job_begin_prefill(snug_job *job, bool repeated) {
     const Sequence *sequence = job->sequence;
     /* A repeated prompt takes the same matmul path as the first time, to get the same answer. */
@@ -101,6 +114,7 @@ void job_begin_prefill(snug_job *job, bool repeated) {
     job->result.reused_tokens = sequence->length;
     const uint32_t opening = opening_snapshot_position(job), last = turn_snapshot_position(job);
     job->snapshot_at = opening != 0 && opening < last ? opening : last;
+    job->saver = make_saver(job);
 }
 
 void job_recompute(snug_job *job) {

@@ -6,6 +6,7 @@
 #include "engine/generation/output.h"
 #include "engine/generation/prefill.h"
 #include "engine/generation/speculation.h"
+#include "kv/prompt_pages.h"
 #include "sampling/sampler.h"
 
 struct snug_job {
@@ -31,6 +32,7 @@ struct snug_job {
     uint32_t in_flight; /* tokens in passes that were submitted and have not completed */
     uint32_t drafted;   /* draft tokens after `length`, which the next pass verifies */
 
+    PromptSaver saver;
     Sampler sampler;
     Drafter drafter;
     OutputStream output;

@@ -84,6 +84,9 @@ static void complete_pass(snug_session *session) {
             job->recomputing = false;
             job_sample(job, logits);
         }
+        if (ran) {
+            prompt_saver_update(&job->saver, job->sequence);
+        }
         logits += (size_t)span->outputs * session->plan->model->graph->vocabulary;
     }
     if (is_troubled) {
@@ -168,13 +171,14 @@ static MatmulPath next_path(const snug_job *job) {
     return job->sequence->length < job->prefill_path_end ? job->prefill_path : MATMUL_FUSED;
 }
 
-/* How many tokens a job can prefill now. It stops at a snapshot and where its path changes. */
+/* How many tokens a job can prefill now. It stops to keep its state, and where its path changes. */
 static uint32_t prefill_tokens_ready(const snug_job *job) {
     const uint32_t done = job->sequence->length;
     const uint32_t stop = job->snapshot_at > done        ? job->snapshot_at
                           : job->prefill_path_end > done ? job->prefill_path_end
                                                          : job->length;
-    return stop - done - job->in_flight;
+    const uint32_t save_at = prompt_saver_next_stop(&job->saver, job->sequence);
+    return (uint32_t)size_min(stop, save_at) - done - job->in_flight;
 }
 
 /* The oldest job that can prefill, or NULL. If `after` is given, only younger jobs count. */
@@ -194,6 +198,7 @@ static void add_prefill(BatchBuilder *batch, snug_job *job, uint64_t most) {
     if (!job->prefill_begun) {
         job->prefill_begun = true;
         job_snapshot_if_due(job);
+        prompt_saver_update(&job->saver, job->sequence);
         if (!job_report_prefill(job)) {
             return;
         }
