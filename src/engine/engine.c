@@ -8,6 +8,8 @@
 
 /* Resizing a model reads from the disk, so a step below 1/16 of its memory lease is avoided. */
 #define RESIZE_STEP_DIVISOR 16
+/* An alarm takes a quarter of what is allowed, so this many lead from any budget to the floor. */
+#define MOST_SHED_LOADS 64
 
 #define EACH_TENANT(engine, tenant)                                                                \
     for (Tenant * (tenant) = (engine)->tenants; (tenant) != NULL; (tenant) = (tenant)->next)
@@ -352,6 +354,7 @@ snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error
     snug_engine *engine = tenant->engine;
     GovernorChange change = GOVERNOR_STEADY;
     snug_status status;
+    uint32_t tries = 0;
     /* Each alarm lowers what is allowed, so a load that keeps being shed ends at the floor. */
     do {
         const GovernorChange latest = follow_machine(engine);
@@ -360,7 +363,7 @@ snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error
         claim_room(tenant);
         status = fit_to_allowed(tenant, progress, error);
     } while (status != SNUG_OK && tenant->runtime != NULL &&
-             atomic_load(&tenant->lookout.alarm_bytes) != 0);
+             weight_store_was_shed(&tenant->runtime->weights) && ++tries < MOST_SHED_LOADS);
     if (status == SNUG_OK && change == GOVERNOR_SHRANK) {
         evict(engine, tenant, EVICT_RUNNING_PAGES, 0);
     }
