@@ -572,12 +572,20 @@ SNUG_API const snug_rank_plan *snug_plan_rank(const snug_plan *plan, uint32_t ra
 SNUG_API snug_status snug_cluster_follow(snug_cluster *cluster, const snug_model *model,
                                          const snug_plan_options *options, snug_error *error);
 
+enum { SNUG_SPEED_DEPTHS = 4 };
+
 typedef struct snug_speed {
     size_t struct_size;
     double tokens_per_second;       /* decoding at the start of the context */
     double memory_bytes_per_second; /* weights through the kernels */
-    double disk_bytes_per_second;   /* 0 if nothing is streamed */
+    double disk_bytes_per_second;   /* 0 if nothing is read, at the start or at any of `depths` */
     bool disk_assumed;              /* the files are not here, so a typical SSD stands in */
+    double tokens_per_second_at[SNUG_SPEED_DEPTHS]; /* decoding at each of `depths` */
+    uint32_t
+        depths[SNUG_SPEED_DEPTHS]; /* in: tokens that the sequence holds, at most the context */
+    /* The KV cache spills to another file system than the model's, and is taken to be read as fast.
+     */
+    bool spill_disk_assumed;
 } snug_speed;
 #define SNUG_SPEED_INIT                                                                            \
     { .struct_size = sizeof(snug_speed) }

@@ -40,7 +40,9 @@ snug_status snug_plan_residency(const snug_plan *plan, uint32_t tokens, snug_res
                     "residency is known only for a plan that fits, and for at most its context");
     }
     snug_residency found = {.struct_size = sizeof found, .tokens = tokens};
-    TRY(planning_residency(plan, &found, error));
+    Plan *later;
+    TRY(planning_residency(plan, &found, &later, error));
+    plan_free(later);
     sized_struct_copy(residency, &found);
     return SNUG_OK;
 }

@@ -504,8 +504,9 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
     return status;
 }
 
-snug_status planning_residency(const snug_plan *plan, snug_residency *residency,
+snug_status planning_residency(const snug_plan *plan, snug_residency *residency, Plan **later,
                                snug_error *error) {
+    *later = NULL;
     const Plan *first = plan->plan;
     const Footprint *memory = &first->memory;
     const StateLayout layout = state_layout(&first->request, first->context, first->batch);
@@ -532,14 +533,12 @@ snug_status planning_residency(const snug_plan *plan, snug_residency *residency,
             wanted - (split.cache - state_stream_bytes(&layout, split.cache));
     }
     if (split.weights < weights_first) {
-        Plan *later;
         TRY(plan_for_lease(plan->model->ledger, first, split.weights, first->request.machine_bytes,
-                           &later, error));
+                           later, error));
         residency->weight_bytes =
-            later->memory.use.weights +
+            (*later)->memory.use.weights +
             (plan->cotenant != NULL ? plan->cotenant->plan->memory.use.weights : 0);
-        residency->streamed_bytes_per_token = later->streamed_bytes_per_token;
-        plan_free(later);
+        residency->streamed_bytes_per_token = (*later)->streamed_bytes_per_token;
     }
     return SNUG_OK;
 }

@@ -57,8 +57,10 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
                            snug_error *error);
 
 /* Fills in where weights and KV cache are at `residency->tokens`, as the engine would divide them.
+ * `*later` is the plan of the weights then, for the caller to free, or NULL if they have not moved.
  */
-snug_status planning_residency(const snug_plan *plan, snug_residency *residency, snug_error *error);
+snug_status planning_residency(const snug_plan *plan, snug_residency *residency, Plan **later,
+                               snug_error *error);
 
 /* Fails with the reason if this process cannot carry out its part of a plan. */
 snug_status planning_check_runnable(const snug_plan *plan, snug_error *error);

@@ -11,8 +11,7 @@
  */
 #define SHARED_FOLDER "/var/tmp"
 
-/* The folder itself, or else the nearest one above it that exists, in which it would be made. */
-static LongText nearest_existing(LongText path) {
+LongText spill_folder_nearest(LongText path) {
     while (os_path_kind_of(path.text) == OS_PATH_ABSENT) {
         char *slash = strrchr(path.text, '/');
         if (slash == NULL) {
@@ -28,7 +27,7 @@ static const char *check_default(LongText folder) {
     if (folder.text[0] == '\0') {
         return "there is no home folder";
     }
-    const LongText existing = nearest_existing(folder);
+    const LongText existing = spill_folder_nearest(folder);
     const int code = os_swap_check_folder(existing.text);
     return code != 0                               ? strerror(code)
            : os_folder_is_in_memory(existing.text) ? "it is in memory"
@@ -61,7 +60,7 @@ snug_status spill_folder_choose(const char *option, SpillChoice *choice, snug_er
     const int code = option[0] == '\0' ? ENOENT
                      : strlen(option) + 1 >= sizeof choice->folder
                          ? ENAMETOOLONG
-                         : os_swap_check_folder(nearest_existing(choice->folder).text);
+                         : os_swap_check_folder(spill_folder_nearest(choice->folder).text);
     return code == 0 ? SNUG_OK
                      : FAIL(error, SNUG_BAD_USAGE,
                             "the KV cache cannot spill to '%.700s': %s. Name a folder that you may "

@@ -11,5 +11,7 @@ typedef struct SpillChoice {
 
 /* `option` is a folder, "none", or NULL for the default. Fails only for a folder that was named. */
 snug_status spill_folder_choose(const char *option, SpillChoice *choice, snug_error *error);
+/* The folder itself, or else the nearest one above it that exists, in which it would be made. */
+LongText spill_folder_nearest(LongText path);
 
 #endif

@@ -26,6 +26,8 @@ void os_interrupt_forget(void);
 /* Like os_interrupt_forget, but only if the signal was Ctrl-C's SIGINT. */
 void os_interrupt_forget_ctrl_c(void);
 
+/* Returns false if `seconds` pass in which neither a signal nor anything to read arrives. */
+bool os_interrupt_wait(OsFile file, double seconds);
 /* Reads once, and returns 0 or an errno value. `*got` is 0 at the end of the stream. A signal
  * gives EINTR, whether it arrived during the call or before. */
 int os_interrupt_read(OsFile file, void *out, size_t capacity, size_t *got);

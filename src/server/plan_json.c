@@ -108,6 +108,9 @@ void plan_json_write(JsonWriter *out, const snug_plan *plan, PlanDetail detail) 
         WRITE_COUNT(out, info, expert_count);
         WRITE_COUNT(out, info, expert_slots);
         WRITE_COUNT(out, info, expert_bytes_per_token);
+        WRITE_STRING(out, info, spill_folder);
+        WRITE_STRING(out, info, spill_note);
+        WRITE_COUNT(out, info, loan_bytes);
     } else {
         WRITE_COUNT(out, info, cache_tokens);
     }

@@ -170,7 +170,8 @@ def test_kernels_are_named_in_any_case_and_a_wrong_name_gets_the_choices(run):
 
 
 def test_a_refusal_is_json_with_the_minimum(large_model):
-    result = snug("run", large_model, "-p", "x", "--mem", "64M", "-c", 8192, "--json", status=3)
+    flags = ("-p", "x", "--mem", "64M", "-c", 8192, "--spill", "none", "--json")
+    result = snug("run", large_model, *flags, status=3)
     assert result.json()["minimum_bytes"] > 64 << 20
     assert result.json()["error"]["message"] in result.stderr
 

@@ -38,10 +38,10 @@ snug_status chat_refuse_length(uint32_t context, snug_error *error) {
 
 snug_status chat_store(Chat *chat, const char *role, TextView text, StoredMessage *stored,
                        snug_error *error) {
-    if (transcript_text_cost(text) > chat->text_limit / 2) {
+    if (transcript_text_cost(text) > chat->memory.text_limit / 2) {
         return chat_refuse_length(cli_plan_info(chat->cli)->context, error);
     }
-    return transcript_store(&chat->transcript, role, text, (TextView){0}, stored, error);
+    return transcript_store(&chat->transcript, role, text, stored, error);
 }
 
 /* Tells the user that the turns from index `first` to just before `end` have left the context. */
@@ -87,27 +87,28 @@ static snug_status narrow_window(Chat *chat, size_t earlier_turns, Exchange *exc
     return SNUG_OK;
 }
 
-/* Shrinks `exchange->window` until its text fits `chat->text_limit`. The reasoning of earlier turns
+/* Shrinks `exchange->window` until its text fits the text limit. The reasoning of earlier turns
  * is dropped before any turn is, since most templates leave that reasoning out anyway. */
 static snug_status keep_within_text_limit(Chat *chat, size_t earlier_turns, Exchange *exchange,
                                           uint64_t *cost, snug_error *error) {
     const size_t first = exchange->window.first_turn;
-    TRY(narrow_window(chat, earlier_turns, exchange, chat->text_limit, cost, error));
+    TRY(narrow_window(chat, earlier_turns, exchange, chat->memory.text_limit, cost, error));
     if (exchange->window.first_turn > first) {
         exchange->window = (ContextWindow){first, earlier_turns};
-        TRY(narrow_window(chat, earlier_turns, exchange, chat->text_limit, cost, error));
+        TRY(narrow_window(chat, earlier_turns, exchange, chat->memory.text_limit, cost, error));
     }
-    return *cost <= chat->text_limit ? SNUG_OK
-                                     : chat_refuse_length(cli_plan_info(chat->cli)->context, error);
+    return *cost <= chat->memory.text_limit
+               ? SNUG_OK
+               : chat_refuse_length(cli_plan_info(chat->cli)->context, error);
 }
 
 snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Exchange *exchange,
-                             snug_turn **turn, snug_error *error) {
+                             uint64_t working_bytes, snug_turn **turn, snug_error *error) {
     Ledger ledger;
-    ledger_init(&ledger, chat->working_bytes);
+    ledger_init(&ledger, working_bytes);
     Buffer request = {.ledger = &ledger};
     snug_turn_options options = SNUG_TURN_OPTIONS_INIT;
-    options.working_bytes = chat->working_bytes;
+    options.working_bytes = working_bytes;
     snug_status status = transcript_write_request(&chat->transcript, earlier_turns, exchange,
                                                   chat->effort, &request, error);
     if (status == SNUG_OK) {
@@ -118,8 +119,23 @@ snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Excha
     return status;
 }
 
-/* Like chat_create_turn, but first drops old turns from the exchange's window until the prompt and
- * an answer fit the context, and tells the user so. Free `*turn` even after a failure. */
+/* Like chat_create_turn, within a loan for a request of `cost` bytes. Some texts and templates need
+ * more memory for each byte than most, so the loan grows until the prompt fits. */
+static snug_status create_turn_on_loan(Chat *chat, size_t earlier_turns, const Exchange *exchange,
+                                       uint64_t cost, snug_turn **turn, snug_error *error) {
+    ChatMemory *memory = &chat->memory;
+    for (uint64_t text = cost;; text = memory->text_room + 1) {
+        TRY(chat_memory_borrow_for_text(memory, text, error));
+        const snug_status status = chat_create_turn(chat, earlier_turns, exchange,
+                                                    chat_memory_working_bytes(memory), turn, error);
+        if (status != SNUG_NO_FIT || memory->text_room == memory->text_limit) {
+            return status;
+        }
+    }
+}
+
+/* Like create_turn_on_loan, but first drops old turns from the exchange's window until the prompt
+ * and an answer fit the context, and tells the user so. Free `*turn` even after a failure. */
 static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchange *exchange,
                                        snug_turn **turn, snug_error *error) {
     const size_t context = cli_plan_info(chat->cli)->context;
@@ -130,7 +146,7 @@ static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchang
     uint64_t cost;
     TRY(keep_within_text_limit(chat, earlier_turns, exchange, &cost, error));
     for (;;) {
-        TRY(chat_create_turn(chat, earlier_turns, exchange, turn, error));
+        TRY(create_turn_on_loan(chat, earlier_turns, exchange, cost, turn, error));
         const size_t count = snug_turn_describe(*turn)->token_count;
         const bool is_last = exchange->window.first_turn == earlier_turns;
         if (count < context && (is_last || count + answer_tokens <= context)) {
@@ -156,14 +172,13 @@ static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchang
 #define DIM "\033[2m"
 #define PLAIN "\033[0m"
 
-/* Growing an answer's buffer takes 3 times its size: the old block, and one twice as big. */
-enum { ANSWER_COPIES = 3 };
 enum { GAUGE_CELLS = 20 };
 
 typedef struct Answer {
     Chat *chat;
-    Buffer content, reasoning;
-    size_t cost; /* an upper bound on the bytes of both buffers as JSON strings */
+    SpillBuffer content, reasoning;
+    snug_error failure; /* of a write to those buffers */
+    size_t cost;        /* an upper bound on the bytes of both buffers as JSON strings */
     bool was_reasoning, hit_text_limit;
 } Answer;
 
@@ -198,17 +213,21 @@ static bool on_token(void *user, const snug_token *token) {
     Answer *answer = user;
     Cli *cli = answer->chat->cli;
     progress_clear(&cli->bar);
-    for (size_t i = 0; i < token->part_count && !answer->hit_text_limit; i++) {
+    for (size_t i = 0; i < token->part_count; i++) {
         const snug_part *part = &token->parts[i];
-        Buffer *text = part->kind == SNUG_PART_REASONING ? &answer->reasoning : &answer->content;
+        SpillBuffer *text =
+            part->kind == SNUG_PART_REASONING ? &answer->reasoning : &answer->content;
         answer->cost += transcript_text_cost((TextView){part->text, part->text_length});
-        answer->hit_text_limit = answer->cost > answer->chat->text_limit ||
-                                 !buffer_append(text, part->text, part->text_length);
-        if (!answer->hit_text_limit && !cli->json && part->text_length > 0) {
+        answer->hit_text_limit = answer->cost > answer->chat->memory.text_limit;
+        if (answer->hit_text_limit || answer->failure.status != SNUG_OK ||
+            spill_buffer_append(text, part->text, part->text_length, &answer->failure) != SNUG_OK) {
+            return false;
+        }
+        if (!cli->json && part->text_length > 0) {
             print_part(answer, part);
         }
     }
-    return !answer->hit_text_limit && cli_flush(cli) && !os_interrupt_signal();
+    return cli_flush(cli) && !os_interrupt_signal();
 }
 
 static void print_gauge(const Chat *chat, size_t prompt_tokens, const snug_result *result) {
@@ -227,23 +246,27 @@ static void print_gauge(const Chat *chat, size_t prompt_tokens, const snug_resul
     fputs(is_dim ? PLAIN "\n\n" : "\n\n", stderr);
 }
 
-static void print_summary(const Answer *answer, size_t prompt_tokens, const snug_result *result) {
+static snug_status print_summary(const Answer *answer, size_t prompt_tokens,
+                                 const snug_result *result, snug_error *error) {
     Cli *cli = answer->chat->cli;
     if (result->finish == SNUG_FINISH_CONTEXT_FULL || answer->hit_text_limit) {
         cli_note(cli, "the answer stopped because the context is full");
     }
     if (!cli->json) {
         print_gauge(answer->chat, prompt_tokens, result);
-        return;
+        return SNUG_OK;
     }
     json_open_object(cli->json, NULL);
-    json_write_text(cli->json, "text", buffer_text(&answer->content));
-    json_write_text(cli->json, "reasoning", buffer_text(&answer->reasoning));
+    snug_status status = spill_buffer_write_json(&answer->content, cli->json, "text", error);
+    if (status == SNUG_OK) {
+        status = spill_buffer_write_json(&answer->reasoning, cli->json, "reasoning", error);
+    }
     report_finish_reason(cli->json, result->finish);
     json_write_count(cli->json, "prompt_tokens", prompt_tokens);
     json_write_count(cli->json, "reused_tokens", result->reused_tokens);
     json_write_count(cli->json, "new_tokens", result->new_tokens);
     json_close_object(cli->json);
+    return status;
 }
 
 /* Reloads a session that is unusable, or fails if its files are in flux or hold another model. */
@@ -283,14 +306,16 @@ static snug_status generate(Answer *answer, snug_turn *turn, snug_error *error) 
         return FAIL(error, SNUG_FAILED, "stopped before the answer began");
     }
     TRY(status);
-    print_summary(answer, prompt->token_count, &result);
-    return SNUG_OK;
+    if (answer->failure.status != SNUG_OK) {
+        *error = answer->failure;
+        return error->status;
+    }
+    return print_summary(answer, prompt->token_count, &result, error);
 }
 
 snug_status chat_answer(Chat *chat, size_t earlier_turns, Exchange *exchange, snug_error *error) {
-    Ledger ledger;
-    ledger_init(&ledger, ANSWER_COPIES * chat->text_limit);
-    Answer answer = {.chat = chat, .content.ledger = &ledger, .reasoning.ledger = &ledger};
+    Ledger *ledger = &chat->cli->ledger;
+    Answer answer = {.chat = chat, .content.ledger = ledger, .reasoning.ledger = ledger};
     snug_turn *turn = NULL;
     exchange->answer = (StoredMessage){0};
     snug_status status = create_fitting_turn(chat, earlier_turns, exchange, &turn, error);
@@ -299,10 +324,10 @@ snug_status chat_answer(Chat *chat, size_t earlier_turns, Exchange *exchange, sn
     }
     snug_turn_free(turn);
     if (status == SNUG_OK) {
-        status = transcript_store(&chat->transcript, "assistant", buffer_text(&answer.content),
-                                  buffer_text(&answer.reasoning), &exchange->answer, error);
+        status = transcript_store_answer(&chat->transcript, &answer.content, &answer.reasoning,
+                                         &exchange->answer, error);
     }
-    buffer_release(&answer.content);
-    buffer_release(&answer.reasoning);
+    spill_buffer_release(&answer.content);
+    spill_buffer_release(&answer.reasoning);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "cli/chat/spill_buffer.h"
 
 #include "base/size.h"
+#include "base/utf8.h"
 #include "cli/cli.h"
 #include "os/output_file.h"
 
@@ -72,6 +73,26 @@ snug_status spill_buffer_read(const SpillBuffer *buffer, uint64_t offset, void *
                count - in_file);
     }
     return SNUG_OK;
+}
+
+snug_status spill_buffer_write_json(const SpillBuffer *buffer, JsonWriter *json, const char *key,
+                                    snug_error *error) {
+    char bytes[4096];
+    snug_status status = SNUG_OK;
+    json_open_string(json, key);
+    for (uint64_t offset = 0; offset < buffer->size;) {
+        TextView chunk = {bytes, size_min(buffer->size - offset, sizeof bytes)};
+        status = spill_buffer_read(buffer, offset, bytes, chunk.length, error);
+        if (status != SNUG_OK) {
+            break;
+        }
+        /* A character that the chunk's end cuts in two starts the next chunk. */
+        chunk.length = size_max(utf8_valid_length(chunk), 1);
+        json_append_string(json, chunk);
+        offset += chunk.length;
+    }
+    json_close_string(json);
+    return status;
 }
 
 void spill_buffer_truncate(SpillBuffer *buffer, uint64_t size) {

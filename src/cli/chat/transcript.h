@@ -50,9 +50,12 @@ snug_status transcript_get(const Transcript *transcript, size_t index, Exchange 
 snug_status transcript_add(Transcript *transcript, const Exchange *exchange, snug_error *error);
 void transcript_undo(Transcript *transcript);
 
-/* Stores a message, which the caller then makes part of a turn or the system prompt. */
+/* These two store a message, which the caller then makes part of a turn or the system prompt. */
 snug_status transcript_store(Transcript *transcript, const char *role, TextView content,
-                             TextView reasoning, StoredMessage *stored, snug_error *error);
+                             StoredMessage *stored, snug_error *error);
+snug_status transcript_store_answer(Transcript *transcript, const SpillBuffer *content,
+                                    const SpillBuffer *reasoning, StoredMessage *stored,
+                                    snug_error *error);
 /* Copies the start of a message's content to `text`: at most `capacity` bytes, with the NUL. */
 snug_status transcript_quote(const Transcript *transcript, const StoredMessage *message, char *text,
                              size_t capacity, snug_error *error);

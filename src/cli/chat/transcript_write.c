@@ -66,21 +66,52 @@ static JsonSpan put_string(Output *out, const char *before, TextView text) {
     return (JsonSpan){start, out->spill->size - start};
 }
 
-snug_status transcript_store(Transcript *transcript, const char *role, TextView content,
-                             TextView reasoning, StoredMessage *stored, snug_error *error) {
-    Output out = {.spill = &transcript->json, .error = error};
-    StoredMessage message = {.object.offset = transcript->json.size};
-    put_string(&out, "{" MEMBER_BREAK "\"role\": ", text_of(role));
-    message.content = put_string(&out, "," MEMBER_BREAK "\"content\": ", content);
-    if (reasoning.length > 0) {
-        message.reasoning = put_string(&out, "," MEMBER_BREAK "\"reasoning_content\": ", reasoning);
+/* Like put_string, for the text in a spill buffer. */
+static JsonSpan put_spilled_string(Output *out, const char *before, const SpillBuffer *text) {
+    put_text(out, before);
+    const uint64_t start = out->spill->size;
+    JsonWriter writer = {.write = put_bytes, .sink = out};
+    if (spill_buffer_write_json(text, &writer, NULL, out->error) != SNUG_OK) {
+        out->status = SNUG_FAILED;
     }
-    put_text(&out, LIST_BREAK "}");
-    message.object.length = transcript->json.size - message.object.offset;
-    if (out.status == SNUG_OK) {
+    return (JsonSpan){start, out->spill->size - start};
+}
+
+#define NEXT_MEMBER(name) "," MEMBER_BREAK "\"" name "\": "
+
+static StoredMessage open_message(Output *out, const char *role) {
+    const StoredMessage message = {.object.offset = out->spill->size};
+    put_string(out, "{" MEMBER_BREAK "\"role\": ", text_of(role));
+    return message;
+}
+
+static snug_status close_message(Output *out, StoredMessage message, StoredMessage *stored) {
+    put_text(out, LIST_BREAK "}");
+    message.object.length = out->spill->size - message.object.offset;
+    if (out->status == SNUG_OK) {
         *stored = message;
     }
-    return out.status;
+    return out->status;
+}
+
+snug_status transcript_store(Transcript *transcript, const char *role, TextView content,
+                             StoredMessage *stored, snug_error *error) {
+    Output out = {.spill = &transcript->json, .error = error};
+    StoredMessage message = open_message(&out, role);
+    message.content = put_string(&out, NEXT_MEMBER("content"), content);
+    return close_message(&out, message, stored);
+}
+
+snug_status transcript_store_answer(Transcript *transcript, const SpillBuffer *content,
+                                    const SpillBuffer *reasoning, StoredMessage *stored,
+                                    snug_error *error) {
+    Output out = {.spill = &transcript->json, .error = error};
+    StoredMessage message = open_message(&out, "assistant");
+    message.content = put_spilled_string(&out, NEXT_MEMBER("content"), content);
+    if (reasoning->size > 0) {
+        message.reasoning = put_spilled_string(&out, NEXT_MEMBER("reasoning_content"), reasoning);
+    }
+    return close_message(&out, message, stored);
 }
 
 #define OPEN_MESSAGE(role) "{\"role\":\"" role "\",\"content\":"

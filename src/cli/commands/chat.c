@@ -12,21 +12,9 @@
 #include <string.h>
 
 enum {
-    MIN_TEXT_BYTES = 32 << 10,
-    TEXT_BYTES_PER_TOKEN = 16, /* a few times more than ordinary text takes */
-    TEXT_COPIES = 6, /* the input line, the request, and the answer's buffers as they grow */
-    MIN_WORKING_BYTES = 2 << 20,
-    WORKING_BYTES_PER_TEXT_BYTE = 12,
-    BYTES_PER_TEXT_BYTE = TEXT_COPIES + WORKING_BYTES_PER_TEXT_BYTE,
-    TEXT_BYTES_PER_OPENING_BYTE = 3, /* sizes the text limit for tokenizing the first prompt */
-    ANSWER_TOKENS = 512,             /* planned after the first prompt, unless -n is given */
-    QUESTION_TOKENS = 256            /* planned for the user's next message */
+    ANSWER_TOKENS = 512,  /* planned after the first prompt, unless -n is given */
+    QUESTION_TOKENS = 256 /* planned for the user's next message */
 };
-
-/* The most bytes of text that a context of `context` tokens is planned to hold. */
-static uint64_t text_limit_of(uint64_t context) {
-    return MIN_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN;
-}
 
 static uint32_t longest_context(const Cli *cli) {
     return cli->options.plan.context > 0 ? cli->options.plan.context
@@ -41,7 +29,7 @@ static snug_status store_text(Chat *chat, const char *role, const char *argument
     prompt_drop_last_line_end(&contents);
     const TextView text = argument ? text_of(argument) : buffer_text(&contents);
     if (status == SNUG_OK && text.length > 0) {
-        status = transcript_store(&chat->transcript, role, text, (TextView){0}, stored, error);
+        status = transcript_store(&chat->transcript, role, text, stored, error);
     }
     buffer_release(&contents);
     return status;
@@ -53,7 +41,7 @@ static snug_status read_opening(Chat *chat, snug_error *error) {
     TRY(store_text(chat, "system", flags->system_prompt, flags->system_file,
                    &chat->transcript.system, error));
     if (flags->prompt) {
-        return transcript_store(&chat->transcript, "user", text_of(flags->prompt), (TextView){0},
+        return transcript_store(&chat->transcript, "user", text_of(flags->prompt),
                                 &chat->first_question, error);
     }
     /* With --single-turn, all of a pipe is the message, or lines after the first would be lost. */
@@ -74,26 +62,25 @@ static snug_status count_opening(Chat *chat, uint64_t bytes, size_t *count, snug
         TRY(store_text(chat, "user", "?", NULL, &exchange.question, error));
     }
     const uint64_t room = prompt_working_bytes(chat->cli);
-    const uint64_t request_bytes = bytes + bytes / 8 + MIN_TEXT_BYTES;
-    chat->working_bytes = size_sub(room, request_bytes);
+    const uint64_t request_bytes = bytes + bytes / 8 + CHAT_SHORT_TEXT_BYTES;
+    const uint64_t working_bytes = size_sub(room, request_bytes);
     snug_turn *turn = NULL;
     const snug_status status =
-        chat->working_bytes > 0 ? chat_create_turn(chat, 0, &exchange, &turn, error) : SNUG_NO_FIT;
+        working_bytes > 0 ? chat_create_turn(chat, 0, &exchange, working_bytes, &turn, error)
+                          : SNUG_NO_FIT;
     if (status == SNUG_OK) {
         *count = snug_turn_describe(turn)->token_count;
     }
     snug_turn_free(turn);
-    if (status != SNUG_OK && bytes > text_limit_of(longest_context(chat->cli))) {
+    if (status != SNUG_OK && bytes > chat_text_limit(longest_context(chat->cli))) {
         return chat_refuse_length(longest_context(chat->cli), error);
     }
     return status == SNUG_NO_FIT ? prompt_refuse_size(bytes, room, error) : status;
 }
 
-static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
+static snug_status make_room_for_opening(Chat *chat, uint64_t bytes, snug_plan_options *options,
                                          snug_error *error) {
     const CliOptions *flags = &chat->cli->options;
-    const uint64_t bytes =
-        chat->transcript.system.content.length + chat->first_question.content.length;
     if (bytes == 0) {
         return SNUG_OK;
     }
@@ -104,8 +91,6 @@ static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
     const bool is_only_turn = flags->single_turn && chat->first_question.content.length > 0;
     options->new_tokens = (flags->new_tokens > 0 ? (uint32_t)flags->new_tokens : ANSWER_TOKENS) +
                           (is_only_turn ? 0 : QUESTION_TOKENS);
-    chat->opening_bytes = size_sub(bytes * TEXT_BYTES_PER_OPENING_BYTE,
-                                   text_limit_of(size_max(count, options->context)));
     return SNUG_OK;
 }
 
@@ -118,12 +103,12 @@ static snug_status prepare(Chat *chat, snug_error *error) {
     TRY(setup_open_chat(cli, error));
     TRY(setup_open_draft_model(cli, error));
     snug_plan_options options = setup_plan_options(cli);
-    TRY(make_room_for_opening(chat, &options, error));
+    const uint64_t opening_bytes =
+        chat->transcript.system.content.length + chat->first_question.content.length;
+    TRY(make_room_for_opening(chat, opening_bytes, &options, error));
     options.sequences = 1;
     options.snapshots = true;
-    options.host_bytes = LINE_INPUT_BYTES + TRANSCRIPT_BYTES + MIN_WORKING_BYTES +
-                         (MIN_TEXT_BYTES + chat->opening_bytes) * BYTES_PER_TEXT_BYTE;
-    options.host_token_bytes = TEXT_BYTES_PER_TOKEN * BYTES_PER_TEXT_BYTE;
+    chat_memory_declare(&chat->memory, longest_context(cli), opening_bytes, &options);
     return snug_plan_create(cli->model, &options, &cli->plan, error);
 }
 
@@ -150,6 +135,11 @@ static snug_status handle_message(Chat *chat, LineInput *input, snug_error *erro
     }
     if (message.kind == INPUT_TOO_LONG) {
         return chat_refuse_length(cli_plan_info(chat->cli)->context, error);
+    }
+    if (message.kind == INPUT_NO_MEMORY) {
+        return FAIL(
+            error, SNUG_NO_FIT,
+            "the message is too long for the memory that there is now; shorten it, or raise --mem");
     }
     if (message.kind != INPUT_TEXT) {
         chat->has_ended = message.kind == INPUT_END;
@@ -188,7 +178,8 @@ static snug_status recover(Chat *chat, snug_status status, const snug_error *err
 
 static snug_status converse(Chat *chat, snug_error *error) {
     Cli *cli = chat->cli;
-    LineInput *input = line_input_open(&cli->ledger, chat->text_limit);
+    const LineInputHooks hooks = {chat_memory_borrow_for_input, chat_memory_tend, &chat->memory};
+    LineInput *input = line_input_open(&cli->ledger, chat->memory.text_limit, hooks);
     if (!input) {
         return FAIL_OUT_OF_MEMORY(error);
     }
@@ -217,8 +208,7 @@ static snug_status load_and_converse(Chat *chat, snug_error *error) {
     TRY(setup_start_session(cli, error));
     progress_clear(&cli->bar);
     (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
-    chat->text_limit = text_limit_of(cli_plan_info(cli)->context) + chat->opening_bytes;
-    chat->working_bytes = MIN_WORKING_BYTES + chat->text_limit * WORKING_BYTES_PER_TEXT_BYTE;
+    chat_memory_start(&chat->memory, cli->session);
     if (!cli->json) {
         return converse(chat, error);
     }

@@ -1,4 +1,5 @@
 /* snug run: continues a prompt. */
+#include "base/size.h"
 #include "cli/commands/commands.h"
 #include "cli/input/prompt.h"
 #include "cli/output/logits_file.h"
@@ -13,9 +14,10 @@ typedef struct Generation {
     Cli *cli;
     LogitsFile logits;
     uint64_t seed;
-    int32_t *tokens;
+    int32_t *tokens; /* the new ones, which only --json needs */
     size_t token_count, token_capacity;
     FILE *text_stream;
+    bool has_printed;
     double load_seconds;
     snug_result result;
 } Generation;
@@ -25,7 +27,8 @@ static void print_token(Generation *generation, const snug_token *token) {
     FILE *stream = generation->text_stream;
     if (!snug_model_describe(cli->model)->tokenizer) {
         if (token->id >= 0) {
-            fprintf(stream, "%s%d", generation->token_count > 1 ? "," : "", token->id);
+            fprintf(stream, "%s%d", generation->has_printed ? "," : "", token->id);
+            generation->has_printed = true;
             cli->open_line = stream;
         }
     } else if (token->text_length > 0) {
@@ -125,9 +128,10 @@ static snug_status load_and_generate(Generation *generation, double started, snu
     TRY(setup_start_session(cli, error));
     generation->load_seconds = os_seconds() - started;
     generation->text_stream = generation->logits.is_standard_output ? stderr : stdout;
-    generation->token_capacity = (size_t)cli_plan_info(cli)->context + 1;
+    generation->token_capacity =
+        cli->json ? size_sub(cli_plan_info(cli)->context, cli->token_count) + 1 : 0;
     generation->tokens =
-        ledger_alloc(&cli->ledger, generation->token_capacity * sizeof *generation->tokens);
+        ledger_alloc(&cli->ledger, (generation->token_capacity + 1) * sizeof *generation->tokens);
     if (!generation->tokens) {
         return FAIL_OUT_OF_MEMORY(error);
     }

@@ -39,9 +39,8 @@ static snug_status out_of_memory(snug_error *error) {
     return FAIL(error, SNUG_NO_FIT, "out of memory while reading the prompt");
 }
 
-static snug_status parse_token_list(Cli *cli, snug_error *error) {
+static snug_status parse_token_list(Cli *cli, const char *list, snug_error *error) {
     static const char blanks[] = " \t\r\n";
-    const char *list = cli->options.token_list;
     cli->tokens = ledger_alloc(&cli->ledger, (strlen(list) / 2 + 1) * sizeof *cli->tokens);
     if (!cli->tokens) {
         return out_of_memory(error);
@@ -126,10 +125,28 @@ snug_status prompt_read_file(const Cli *cli, const char *path, Buffer *text, snu
     return status;
 }
 
+/* The system limits an argument to 128 KiB, so a long list of ids has to come on standard input. */
+static snug_status read_token_list(Cli *cli, snug_error *error) {
+    if (strcmp(cli->options.token_list, "-") != 0) {
+        return parse_token_list(cli, cli->options.token_list, error);
+    }
+    Buffer list = {.ledger = &cli->ledger};
+    snug_status status = prompt_read_file(cli, "-", &list, error);
+    if (status == SNUG_OK && memchr(list.data, '\0', list.size)) {
+        status = FAIL(error, SNUG_BAD_USAGE, "--tokens takes ids such as 1,2,3, not binary data");
+    }
+    if (status == SNUG_OK) {
+        status = buffer_append(&list, "", 1) ? parse_token_list(cli, list.data, error)
+                                             : out_of_memory(error);
+    }
+    buffer_release(&list);
+    return status;
+}
+
 snug_status prompt_read(Cli *cli, Buffer *text, snug_error *error) {
     const char *prompt = cli->options.prompt, *path = cli->options.prompt_file;
     if (cli->options.token_list) {
-        return parse_token_list(cli, error);
+        return read_token_list(cli, error);
     }
     if (prompt) {
         return buffer_append(text, prompt, strlen(prompt)) ? SNUG_OK : out_of_memory(error);

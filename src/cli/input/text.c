@@ -8,6 +8,8 @@
 #include <errno.h>
 #include <string.h>
 
+#define IDLE_SECONDS 0.5
+
 static snug_status refuse_byte(const char *source, TextPosition position, char byte,
                                snug_error *error) {
     return FAIL_VERBATIM(error, SNUG_BAD_USAGE, "%.700s is not UTF-8: %s", source,
@@ -67,6 +69,9 @@ static TextView undecoded(const TextStream *stream) {
 static bool read_more(TextStream *stream) {
     const TextView kept = undecoded(stream);
     memmove(stream->raw, kept.data, kept.length);
+    while (stream->on_idle && !os_interrupt_wait(stream->file, IDLE_SECONDS)) {
+        stream->on_idle(stream->user);
+    }
     size_t got = 0;
     const int code =
         os_interrupt_read(stream->file, stream->raw + kept.length,

@@ -17,6 +17,8 @@ typedef struct TextStream {
     const char *source;
     TextEncoding encoding; /* `encoding.unit_bytes` is 0 until the encoding is detected */
     bool is_terminal;
+    void (*on_idle)(void *user); /* if set, called twice a second while no text arrives */
+    void *user;
     TextPosition position;
     snug_error error; /* the first failure since the caller last reset `error.status` */
     size_t raw_start, raw_end, utf8_start, utf8_end; /* the unread parts of `raw` and `utf8` */

@@ -123,7 +123,7 @@ static void print_speed(const snug_speed *speed) {
                  speed->disk_assumed ? "assumed to read" : "reading",
                  figure_bytes((uint64_t)speed->disk_bytes_per_second).text);
     }
-    terminal_row("Speed", "about %s%s", figure_speed(speed->tokens_per_second).text, disk);
+    terminal_row("Speed", "about %s at first%s", figure_speed(speed->tokens_per_second).text, disk);
 }
 
 static void print_neurons(const snug_plan_info *plan) {
@@ -138,6 +138,58 @@ static void print_neurons(const snug_plan_info *plan) {
     }
 }
 
+static void print_depths(const Forecast *forecast) {
+    static const char *const names[DEPTH_COUNT] = {"empty", "middling", "full"};
+    printf("%-10s%10s%11s%11s%19s%s\n", "Context", "tokens", "weights", "cache",
+           "from disk a token", forecast->has_speed ? "   speed" : "");
+    for (int i = 0; i < DEPTH_COUNT; i++) {
+        const snug_residency *depth = &forecast->depths[i];
+        printf(" %-9s%10u%11s%11s%19s", names[i], depth->tokens,
+               figure_bytes(depth->weight_bytes).text, figure_bytes(depth->cache_bytes).text,
+               figure_bytes(depth->streamed_bytes_per_token + depth->spilled_bytes).text);
+        if (forecast->has_speed) {
+            printf("   %s", figure_speed(forecast->speed.tokens_per_second_at[i]).text);
+        }
+        putchar('\n');
+    }
+    putchar('\n');
+}
+
+static bool uses_devices(const snug_plan *plan) {
+    for (uint32_t i = 0; snug_plan_device(plan, i); i++) {
+        if (snug_plan_device(plan, i)->planned_bytes > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void print_spill(const Cli *cli, const Forecast *forecast) {
+    const snug_plan_info *plan = snug_plan_describe(cli->plan);
+    const uint64_t spilled = forecast->depths[DEPTH_FULL].spilled_bytes;
+    if (uses_devices(cli->plan)) {
+        terminal_row("Spill", "none: with devices the KV cache is fixed, at a context of %u tokens",
+                     plan->context);
+    } else if (!plan->spill_folder) {
+        terminal_row("Spill", "none: %s",
+                     plan->spill_note ? plan->spill_note : "the KV cache stays in memory");
+    } else if (spilled == 0) {
+        terminal_row("Spill", "to %s, if memory runs short", plan->spill_folder);
+    } else {
+        terminal_row("Spill", "to %s: %s of KV cache at the full context", plan->spill_folder,
+                     figure_bytes(spilled).text);
+    }
+    uint64_t free_bytes;
+    if (spilled > 0 && os_path_free_bytes(plan->spill_folder, &free_bytes) == 0 &&
+        free_bytes < spilled) {
+        terminal_row("", "that disk has only %s free; --spill names another",
+                     figure_bytes(free_bytes).text);
+    }
+    if (forecast->has_speed && forecast->speed.spill_disk_assumed) {
+        terminal_row("", "that disk is assumed to be as fast as the model's");
+    }
+}
+
 static void print_limits(const snug_plan_info *plan) {
     /* The sizes are rounded up, so that they work when typed after --mem. */
     const unsigned long long minimum = size_div_up(plan->minimum_bytes, MIB);
@@ -148,13 +200,14 @@ static void print_limits(const snug_plan_info *plan) {
         terminal_row("Least memory", "--mem %lluM, or --mem %lluM with nothing streamed", minimum,
                      resident);
     }
-    if (plan->largest_resident_context == plan->largest_context && plan->largest_context > 0) {
-        terminal_row("Most context", "-c %u", plan->largest_context);
-    } else if (plan->largest_resident_context > 0) {
-        terminal_row("Most context", "-c %u, or -c %u with nothing streamed", plan->largest_context,
-                     plan->largest_resident_context);
-    } else if (plan->largest_context > 0) {
-        terminal_row("Most context", "-c %u, streaming", plan->largest_context);
+    const uint32_t largest = plan->largest_context, in_memory = plan->largest_resident_context;
+    if (largest > 0 && in_memory >= largest) {
+        terminal_row("Most context", "-c %u", largest);
+    } else if (in_memory > 0) {
+        terminal_row("Most context", "-c %u; up to %u tokens, nothing is read from disk", largest,
+                     in_memory);
+    } else if (largest > 0) {
+        terminal_row("Most context", "-c %u, streaming", largest);
     }
 }
 
@@ -185,7 +238,8 @@ static RankLine describe_stage(const snug_plan *plan, uint32_t stage) {
     return line;
 }
 
-void plan_print(const Cli *cli, const snug_speed *speed) {
+void plan_print(const Cli *cli, const Forecast *forecast) {
+    const snug_speed *speed = forecast->has_speed ? &forecast->speed : NULL;
     const snug_model_info *model = snug_model_describe(cli->model);
     const snug_plan_info *plan = snug_plan_describe(cli->plan);
     terminal_row("Model", "%s (%s, %s parameters, %s)", model->path, model->architecture,
@@ -210,6 +264,9 @@ void plan_print(const Cli *cli, const snug_speed *speed) {
     for (uint32_t i = 0; snug_plan_device(cli->plan, i); i++) {
         print_device(snug_plan_device(cli->plan, i));
     }
+    if (forecast->has_depths) {
+        print_depths(forecast);
+    }
     if (plan->device_note) {
         terminal_row("Devices", "%s", plan->device_note);
     }
@@ -225,6 +282,7 @@ void plan_print(const Cli *cli, const snug_speed *speed) {
     } else {
         terminal_row("Streamed", "nothing");
     }
+    print_spill(cli, forecast);
     print_limits(plan);
     if (plan->fits && !plan->fits_this_machine) {
         terminal_row("Note", "for another machine: this one cannot carry it out now.%s",
@@ -251,6 +309,29 @@ static void list_devices(const snug_plan *plan, char *text, size_t capacity) {
     }
 }
 
+/* Says what a token reads from disk at first and at the full context, unless that is nothing. */
+static void describe_reads(const snug_plan *plan, char *text, size_t capacity) {
+    const snug_plan_info *info = snug_plan_describe(plan);
+    const uint64_t at_first = info->streamed_bytes_per_token;
+    if (at_first > 0) {
+        snug_speed speed = SNUG_SPEED_INIT;
+        const bool has_speed = snug_plan_estimate(plan, &speed, NULL) == SNUG_OK;
+        snprintf(text, capacity, "; reads %s a token from disk%s%s", figure_bytes(at_first).text,
+                 has_speed ? ", expect " : "",
+                 has_speed ? figure_speed(speed.tokens_per_second).text : "");
+    }
+    snug_residency full = SNUG_RESIDENCY_INIT;
+    if (info->rank_count > 0 || snug_plan_residency(plan, info->context, &full, NULL) != SNUG_OK) {
+        return;
+    }
+    const uint64_t at_last = full.streamed_bytes_per_token + full.spilled_bytes;
+    if (at_last > at_first) {
+        const size_t used = strlen(text);
+        snprintf(text + used, capacity - used, "; a full context reads %s%s",
+                 figure_bytes(at_last).text, at_first > 0 ? "" : " a token from disk");
+    }
+}
+
 void plan_announce(Cli *cli) {
     const snug_plan_info *plan = cli_plan_info(cli);
     char devices[1600] = "";
@@ -261,14 +342,12 @@ void plan_announce(Cli *cli) {
     if (plan->neuron_note) {
         cli_note(cli, "%s", plan->neuron_note);
     }
-    char streaming[128] = "";
-    if (plan->streamed_bytes_per_token > 0) {
-        snug_speed speed = SNUG_SPEED_INIT;
-        const bool has_speed = snug_plan_estimate(cli_plan(cli), &speed, NULL) == SNUG_OK;
-        snprintf(streaming, sizeof streaming, "; reads %s a token from disk%s%s",
-                 figure_bytes(plan->streamed_bytes_per_token).text, has_speed ? ", expect " : "",
-                 has_speed ? figure_speed(speed.tokens_per_second).text : "");
+    if (plan->spill_note && !uses_devices(cli_plan(cli)) && cli->options.plan.context == 0 &&
+        plan->context < snug_model_describe(cli->model)->trained_context) {
+        cli_note(cli, "%s", plan->spill_note);
     }
+    char streaming[256] = "";
+    describe_reads(cli_plan(cli), streaming, sizeof streaming);
     cli_note(cli, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s%s",
              figure_bytes(plan->peak_bytes).text, figure_bytes(plan->budget_bytes).text,
              plan->budget_bound_by, plan->context, plan->batch, plan->threads,

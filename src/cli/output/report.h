@@ -8,8 +8,18 @@
 
 /* Sums up cli_plan(cli) on standard error: one line, and one more for each MPI rank. */
 void plan_announce(Cli *cli);
-/* Prints the whole of `cli->plan`, as `snug plan` shows it. `speed` may be NULL. */
-void plan_print(const Cli *cli, const snug_speed *speed);
+
+enum { DEPTH_EMPTY, DEPTH_MIDDLING, DEPTH_FULL, DEPTH_COUNT };
+
+/* How a plan fares as its context fills. */
+typedef struct Forecast {
+    bool has_depths, has_speed;
+    snug_residency depths[DEPTH_COUNT];
+    snug_speed speed; /* its `depths` are those above */
+} Forecast;
+
+/* Prints the whole of `cli->plan`, as `snug plan` shows it. */
+void plan_print(const Cli *cli, const Forecast *forecast);
 
 static inline void report_real(JsonWriter *json, const char *key, double value) {
     json_write_real(json, key, value, 10);

@@ -14,7 +14,15 @@
 #define FENCE "\"\"\""
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
-enum { HISTORY_LINES = 100, LONGEST_REMEMBERED_LINE = 2048 };
+enum {
+    HISTORY_LINES = 100,
+    LONGEST_REMEMBERED_LINE = 2048,
+    /* LINE_INPUT_BYTES covers a message of this many bytes, and an edited line of this many keys.
+     */
+    SHORT_MESSAGE_BYTES = 32 << 10,
+    SHORT_LINE_KEYS = 4096,
+    EDITOR_BYTES_PER_KEY = 32 /* libedit doubles four buffers of wchar_t, and never shrinks them */
+};
 
 /* libedit is loaded at run time, so that other commands do not pay for its memory. */
 static struct Libedit {
@@ -34,18 +42,47 @@ struct LineInput {
     History *recent_lines;
     uint64_t edited_lines;
     TextStream source;
-    size_t length, limit; /* `length` counts every byte, but `text` stores at most `limit` */
-    char text[];
+    Ledger *ledger;
+    LineInputHooks hooks;
+    size_t line_keys, key_capacity; /* the keys in the line being edited, and the most paid for */
+    char *text;
+    size_t length, capacity; /* `length` counts every byte, but `text` stores at most `capacity` */
+    size_t limit;            /* the most that `capacity` may grow to */
 };
 
 /* This state is global because libedit's callbacks take no argument for it. */
 static bool is_pasting, is_continuing;
-static TextStream *key_stream;
+static LineInput *edited_input;
+
+static bool reserve(const LineInput *input, size_t capacity) {
+    const uint64_t editor_bytes = (input->key_capacity - SHORT_LINE_KEYS) * EDITOR_BYTES_PER_KEY;
+    return input->hooks.reserve(input->hooks.user,
+                                size_sub(capacity, SHORT_MESSAGE_BYTES) + editor_bytes);
+}
+
+/* Leaves the capacity as it is if the memory is refused. */
+static void resize_text(LineInput *input, size_t capacity) {
+    capacity = size_min(capacity, input->limit);
+    if (capacity == input->capacity || !reserve(input, size_max(capacity, input->capacity))) {
+        return;
+    }
+    char *text = ledger_resize(input->ledger, input->text, capacity + 1);
+    if (text) {
+        input->text = text;
+        input->capacity = capacity;
+    }
+    (void)reserve(input, input->capacity);
+}
 
 /* libedit's own reader drops bytes that are not UTF-8, and misses a signal between two reads. */
 static int read_key(EditLine *editor, wchar_t *key) {
     (void)editor;
-    const int32_t code = text_stream_read(key_stream);
+    LineInput *input = edited_input;
+    if (++input->line_keys > input->key_capacity) {
+        input->key_capacity *= 2;
+        (void)reserve(input, input->capacity); /* libedit's own allocations cannot be refused */
+    }
+    const int32_t code = text_stream_read(&input->source);
     *key = code == TEXT_STREAM_END ? 0 : code == TEXT_STREAM_INVALID ? 0xfffd : code;
     return code == TEXT_STREAM_END ? -1 : 1;
 }
@@ -89,7 +126,7 @@ static void start_editor(LineInput *input) {
     libedit.history(input->recent_lines, &event, H_SETSIZE, HISTORY_LINES);
     libedit.history(input->recent_lines, &event, H_SETUNIQUE, 1);
     libedit.el_set(editor, EL_EDITOR, "emacs");
-    key_stream = &input->source;
+    edited_input = input;
     libedit.el_set(editor, EL_GETCFN, read_key);
     libedit.el_set(editor, EL_PROMPT, prompt_text);
     libedit.el_set(editor, EL_HIST, libedit.history, input->recent_lines);
@@ -107,13 +144,23 @@ static void start_editor(LineInput *input) {
     input->editor = editor;
 }
 
-LineInput *line_input_open(Ledger *ledger, size_t limit) {
-    LineInput *input = ledger_alloc(ledger, sizeof *input + limit + 1);
-    if (!input) {
+LineInput *line_input_open(Ledger *ledger, size_t limit, LineInputHooks hooks) {
+    const size_t capacity = size_min(SHORT_MESSAGE_BYTES, limit);
+    LineInput *input = ledger_alloc(ledger, sizeof *input);
+    char *text = input ? ledger_alloc(ledger, capacity + 1) : NULL;
+    if (!text) {
+        ledger_free(input);
         return NULL;
     }
-    input->limit = limit;
+    *input = (LineInput){.ledger = ledger,
+                         .hooks = hooks,
+                         .key_capacity = SHORT_LINE_KEYS,
+                         .text = text,
+                         .capacity = capacity,
+                         .limit = limit};
     text_stream_start(&input->source, os_stdio_file(stdin), "standard input");
+    input->source.on_idle = hooks.on_idle;
+    input->source.user = hooks.user;
     if (input->source.is_terminal && terminal_is_interactive(stderr) && load_libedit()) {
         start_editor(input);
     }
@@ -127,11 +174,15 @@ void line_input_close(LineInput *input) {
     if (input->recent_lines) {
         libedit.history_end(input->recent_lines);
     }
+    ledger_free(input->text);
     ledger_free(input);
 }
 
 static void append(LineInput *input, char byte) {
-    if (input->length < input->limit) {
+    if (input->length + 1 == input->capacity) {
+        resize_text(input, 2 * input->capacity);
+    }
+    if (input->length < input->capacity) {
         input->text[input->length] = byte;
     }
     input->length++;
@@ -141,6 +192,7 @@ static bool read_edited_line(LineInput *input) {
     snug_error *error = &input->source.error;
     const bool was_valid = error->status == SNUG_OK;
     int count;
+    input->line_keys = 0;
     libedit.el_resize(input->editor);
     fputs("\033[?2004h", stderr); /* turns bracketed paste on */
     const char *line = libedit.el_gets(input->editor, &count);
@@ -159,7 +211,7 @@ static bool read_edited_line(LineInput *input) {
         append(input, *line);
     }
     const size_t length = input->length - start;
-    if (length > 0 && length <= LONGEST_REMEMBERED_LINE && input->length <= input->limit &&
+    if (length > 0 && length <= LONGEST_REMEMBERED_LINE && input->length <= input->capacity &&
         error->status == SNUG_OK) {
         HistEvent event;
         input->text[input->length] = '\0';
@@ -203,7 +255,7 @@ static bool read_plain_line(LineInput *input) {
 /* Removes `ending` if the text after offset `start` ends with it, and returns whether it did. */
 static bool drop_ending(LineInput *input, size_t start, const char *ending) {
     const size_t length = strlen(ending);
-    const bool matches = input->length <= input->limit && input->length >= start + length &&
+    const bool matches = input->length <= input->capacity && input->length >= start + length &&
                          memcmp(input->text + input->length - length, ending, length) == 0;
     input->length -= matches ? length : 0;
     return matches;
@@ -211,7 +263,7 @@ static bool drop_ending(LineInput *input, size_t start, const char *ending) {
 
 static bool drop_opening(LineInput *input, const char *opening) {
     const size_t length = strlen(opening);
-    if (input->length > input->limit || input->length < length ||
+    if (input->length > input->capacity || input->length < length ||
         memcmp(input->text, opening, length) != 0) {
         return false;
     }
@@ -237,12 +289,13 @@ static bool finish_line(LineInput *input, size_t start, bool *is_fenced) {
 snug_status line_input_read(LineInput *input, InputMessage *message, snug_error *error) {
     bool is_fenced = false, is_too_long = false, has_line;
     input->length = 0;
+    resize_text(input, SHORT_MESSAGE_BYTES);
     input->source.error.status = SNUG_OK;
     for (is_continuing = false;; is_continuing = true) {
         const size_t start = input->length;
         has_line = input->editor ? read_edited_line(input) : read_plain_line(input);
         const bool is_last = !has_line || !finish_line(input, start, &is_fenced);
-        is_too_long |= input->length >= input->limit;
+        is_too_long |= input->length >= input->capacity;
         if (is_too_long) { /* the rest is read only to find where the message ends */
             input->length = 0;
         }
@@ -265,7 +318,7 @@ snug_status line_input_read(LineInput *input, InputMessage *message, snug_error 
         *error = input->source.error;
         return error->status;
     } else if (is_too_long) {
-        message->kind = INPUT_TOO_LONG;
+        message->kind = input->capacity < input->limit ? INPUT_NO_MEMORY : INPUT_TOO_LONG;
     }
     return SNUG_OK;
 }

@@ -100,6 +100,11 @@ void os_interrupt_forget_ctrl_c(void) {
     atomic_compare_exchange_strong(&received, &(int){SIGINT}, 0);
 }
 
+bool os_interrupt_wait(OsFile file, double seconds) {
+    struct pollfd watch = {.fd = file.native, .events = POLLIN};
+    return received || poll(&watch, 1, (int)(seconds * 1000)) != 0;
+}
+
 int os_interrupt_read(OsFile file, void *out, size_t capacity, size_t *got) {
     *got = 0;
     sigjmp_buf exit_point;
