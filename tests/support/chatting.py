@@ -59,7 +59,7 @@ def signal_and_wait(child, number):
 
 
 class Terminal:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, wrapper=()):
         # libedit never frees its copies of the names of added functions.
         known_leaks = model.with_name("leaks")
         known_leaks.write_text("leak:wcsdup\n")
@@ -68,7 +68,7 @@ class Terminal:
         self.name = os.ttyname(slave)
         termios.tcsetwinsize(slave, (24, 100))
         self.child = subprocess.Popen(
-            [SNUG, "chat", model, "--temp", "0", "-t", "1", *map(str, flags)],
+            [*wrapper, SNUG, "chat", model, "--temp", "0", "-t", "1", *map(str, flags)],
             stdin=slave,
             stdout=slave,
             stderr=slave,
