@@ -35,7 +35,10 @@ LeaseSplit lease_divide(const LeaseRange *range, uint64_t bytes, uint64_t cache_
         size_min(size_max(size_sub(bytes, roomy), range->least_weights), range->full_weights);
     const uint64_t step =
         size_max(range->step_bytes, (range->full_weights - weights_now) / WEIGHT_STEP_DIVISOR);
-    const bool moves = weights_now == 0 || weights_now + needed > bytes ||
+    /* A cache near `top` may lack one step, or else every jitter of `top` would move weights. */
+    const uint64_t least = size_max(range->least_cache, demand.least_bytes);
+    const uint64_t slack = size_min(range->step_bytes, size_sub(top, least));
+    const bool moves = weights_now == 0 || weights_now + size_min(needed, top - slack) > bytes ||
                        fitting == range->full_weights || fitting >= weights_now + step;
     const uint64_t weights = moves ? fitting : weights_now;
     return (LeaseSplit){weights, size_min(size_min(size_sub(bytes, weights), limit),
@@ -62,7 +65,7 @@ LeaseRange plan_fixed_range(const Plan *plan, uint64_t outside_bytes) {
     const uint64_t weights =
         plan->memory.runtime_bytes - plan->memory.regions[REGION_CACHE] + outside_bytes;
     return (LeaseRange){weights, weights, layout.least_bytes, layout.most_bytes,
-                        state_sequence_cache_bytes(&layout, STATE_STEP_TOKENS)};
+                        state_opening_bytes(&layout, plan->context)};
 }
 
 snug_status plan_lease_range(Ledger *ledger, const Plan *shape, LeaseRange *range,

@@ -6,7 +6,7 @@
 #include "plan/lease.h"
 #include "plan/replan.h"
 
-enum { DENSE, EXPERTS, SPARSE, SMALL, MODELS, REQUESTS = 48, STEPS = 12 };
+enum { DENSE, EXPERTS, SPARSE, SMALL, MODELS, REQUESTS = 96, STEPS = 12 };
 
 static const UnitShape shapes[MODELS] = {
     [DENSE] = {3, 1024, 4096, 8000, 16384, .is_hollow = true},
@@ -61,6 +61,10 @@ static PlanRequest random_request(uint32_t seed) {
     request.cache.key = unit_random(&random, 0, 3) ? TYPE_F16 : TYPE_Q8_0;
     request.cotenant = unit_random(&random, 0, 3) ? NULL : &cotenant;
     request.shares_engine = unit_random(&random, 0, 1);
+    request.spill_folder = unit_random(&random, 0, 1) ? "a disk" : NULL;
+    request.snapshots = unit_random(&random, 0, 1);
+    request.least_loan_bytes = unit_random(&random, 0, 1) * MIB;
+    request.most_loan_bytes = request.least_loan_bytes * unit_random(&random, 1, 20);
     return request;
 }
 
@@ -233,6 +237,60 @@ static void a_lease_keeps_the_shape_and_a_larger_one_streams_no_more(void **stat
     }
 }
 
+static void a_cache_that_spills_offers_the_trained_context_at_every_budget(void **state) {
+    (void)state;
+    for (uint32_t seed = 0; seed < REQUESTS; seed++) {
+        PlanRequest request = random_request(seed);
+        request.context = 0;
+        request.spill_folder = "a disk";
+        const Plan ample = plan_at(request, SIZE_HUGE - 1);
+        for (uint64_t extra = 0; extra < 2 * ample.memory.peak_bytes;
+             extra = 2 * extra + 50 * KIB) {
+            const Plan plan = plan_at(request, ample.minimum_bytes + extra);
+            assert_true(plan.fits);
+            assert_int_equal(plan.context, request.graph->trained_context);
+            assert_int_equal(plan.largest_context, plan.context);
+        }
+        /* Only tables grow with the context, and they are far smaller than its pages. */
+        request.context = 2048;
+        request.cotenant = NULL;
+        const uint64_t brief = plan_at(request, 1).minimum_bytes;
+        request.context = 1 << 17;
+        assert_in_range(plan_at(request, 1).minimum_bytes - brief, 0,
+                        state_layout(&request, request.context, 1).page_bytes[PAGES_CONTEXT] *
+                            (request.context / CACHE_PAGE_TOKENS) / 10);
+    }
+}
+
+/* The engine divides what the plan's peak has for the runtime. */
+static void the_engine_can_load_what_a_plan_shows_and_then_fill_the_context(void **state) {
+    (void)state;
+    for (uint32_t seed = 0; seed < REQUESTS; seed++) {
+        PlanRequest request = random_request(seed);
+        request.cotenant = NULL;
+        const Plan ample = plan_at(request, SIZE_HUGE - 1);
+        for (uint32_t step = 0; step <= STEPS; step += 2) {
+            const uint64_t budget = step_between(ample.minimum_bytes, ample.resident_bytes, step);
+            const Plan shape = plan_at(request, budget);
+            LeaseRange range;
+            assert_int_equal(plan_lease_range(&ledger, &shape, &range, NULL), SNUG_OK);
+            const uint64_t bytes = budget - (shape.memory.peak_bytes - shape.memory.elastic_bytes);
+            assert_true(bytes >=
+                        range.least_weights + range.least_cache + request.least_loan_bytes);
+            LeaseSplit split = lease_divide(&range, bytes, SIZE_HUGE, (CacheDemand){0}, 0);
+            assert_int_equal(plan_leased(&shape, split.weights).streamed_bytes_per_token == 0,
+                             shape.streamed_bytes_per_token == 0);
+            for (uint64_t wanted = range.step_bytes; wanted < 4 * range.most_cache; wanted *= 4) {
+                split = lease_divide(&range, bytes, SIZE_HUGE, (CacheDemand){0, wanted, wanted},
+                                     split.weights);
+                const Plan plan = plan_leased(&shape, split.weights);
+                assert_true(plan.fits && plan.memory.runtime_bytes + split.cache <= bytes);
+            }
+            assert_true(split.cache >= range.least_cache);
+        }
+    }
+}
+
 static void a_plan_leaves_room_for_all_of_its_cotenant(void **state) {
     (void)state;
     for (uint32_t seed = 0; seed < REQUESTS; seed++) {
@@ -246,8 +304,8 @@ static void a_plan_leaves_room_for_all_of_its_cotenant(void **state) {
         assert_int_equal(other.streamed_bytes_per_token, 0);
         assert_int_equal(other.context, plan.context);
         const uint64_t both = plan.memory.runtime_bytes + other.memory.runtime_bytes +
-                              plan.memory.spare_cache_bytes + request.held_bytes +
-                              request.token_bytes * plan.context +
+                              plan.memory.spare_cache_bytes + plan.memory.loan_bytes +
+                              request.held_bytes + request.token_bytes * plan.context +
                               footprint_stack_bytes(request.threads);
         /* The cotenant has one sequence, so its batch may come out smaller than was counted. */
         assert_in_range(both, other.batch == plan.batch ? plan.memory.peak_bytes : 0,
@@ -387,6 +445,8 @@ int main(void) {
         cmocka_unit_test(the_reported_limits_are_exact),
         cmocka_unit_test(every_suggestion_of_a_refusal_works),
         cmocka_unit_test(a_lease_keeps_the_shape_and_a_larger_one_streams_no_more),
+        cmocka_unit_test(a_cache_that_spills_offers_the_trained_context_at_every_budget),
+        cmocka_unit_test(the_engine_can_load_what_a_plan_shows_and_then_fill_the_context),
         cmocka_unit_test(a_plan_leaves_room_for_all_of_its_cotenant),
         cmocka_unit_test(an_invalid_request_or_a_full_ledger_is_an_error),
         cmocka_unit_test(a_budget_near_what_the_machine_has_is_lowered_and_a_far_one_refused),

@@ -186,8 +186,7 @@ static uint64_t cache_bytes(const PlanRequest *request, const StateLayout *layou
         return layout->least_bytes;
     }
     if (fill == FILL_OPENING) {
-        const uint32_t tokens = (uint32_t)size_min(STATE_STEP_TOKENS, context);
-        return size_min(state_sequence_cache_bytes(layout, tokens), layout->least_bytes);
+        return state_opening_bytes(layout, context);
     }
     const uint32_t sequences = request->shared_tokens != 0 ? 1 : request->sequences;
     return size_min(size_mul(state_sequence_cache_bytes(layout, fill), sequences),

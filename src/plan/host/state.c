@@ -117,6 +117,11 @@ uint64_t state_sequence_cache_bytes(const StateLayout *layout, uint32_t tokens) 
                              bytes[PAGES_RECURRENT]));
 }
 
+uint64_t state_opening_bytes(const StateLayout *layout, uint32_t context) {
+    const uint32_t tokens = (uint32_t)size_min(STATE_STEP_TOKENS, context);
+    return size_min(state_sequence_cache_bytes(layout, tokens), layout->least_bytes);
+}
+
 uint64_t state_stream_bytes(const StateLayout *layout, uint64_t room_bytes) {
     const uint64_t spare = size_min(
         size_sub(room_bytes, layout->least_bytes) / STREAM_SHARE_DIVISOR, AMPLE_STREAM_BYTES);

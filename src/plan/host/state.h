@@ -45,6 +45,8 @@ typedef struct StateLayout {
 StateLayout state_layout(const PlanRequest *request, uint32_t context, uint32_t batch);
 /* What one sequence of this many tokens holds, without its snapshots. */
 uint64_t state_sequence_cache_bytes(const StateLayout *layout, uint32_t tokens);
+/* The room for the first tokens, beside which the weights are loaded. */
+uint64_t state_opening_bytes(const StateLayout *layout, uint32_t context);
 /* The size of the buffer that spilled pages are read through, if the cache has this much room. */
 uint64_t state_stream_bytes(const StateLayout *layout, uint64_t room_bytes);
 
