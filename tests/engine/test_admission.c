@@ -1,90 +1,13 @@
 /* Admission and preemption, with jobs of a tiny model in a KV cache of a few pages. */
-#include "../support/unit_model.h"
-#include "engine/generation/admission.h"
+#define UNIT_CONTEXT_PAGES 12
+#include "../support/unit_jobs.h"
 
-enum { PAGE = CACHE_PAGE_TOKENS, PAGES = 16, CONTEXT = 12 * PAGE, SEQUENCES = 4, UNLIMITED = -1 };
-
-static const UnitShape shape = {1, 32, 64, 64, CONTEXT, .is_hollow = false};
-static snug_model *model;
-static snug_plan *plan;
-static snug_session *session, *reference;
-
-typedef struct Request {
-    uint32_t seed, shared; /* prompts with different seeds share their first `shared` tokens */
-    uint32_t count;
-    int64_t max_tokens;
-    uint64_t scope;
-    uint64_t digest; /* of the logits */
-    snug_job *job;
-} Request;
-
-static int open_model(void **state) {
-    (void)state;
-    model = unit_model_open(&shape);
-    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
-    options.context = CONTEXT;
-    options.cache_tokens = PAGES * PAGE;
-    options.sequences = SEQUENCES;
-    options.batch = PAGE;
-    options.threads = 1;
-    options.devices = "none";
-    options.spill = "none";
-    return snug_plan_create(model, &options, &plan, NULL) != SNUG_OK ||
-           snug_session_create(plan, NULL, &reference, NULL) != SNUG_OK;
-}
-
-static int close_model(void **state) {
-    (void)state;
-    snug_session_free(reference);
-    snug_plan_free(plan);
-    snug_model_close(model);
-    return 0;
-}
+enum { PAGES = 16, SEQUENCES = 4 };
 
 static int open_session(void **state) {
     (void)state;
-    return snug_session_create(plan, NULL, &session, NULL) != SNUG_OK;
-}
-
-static int close_session(void **state) {
-    (void)state;
-    snug_session_free(session);
+    open_session_with(SEQUENCES, PAGES, "none");
     return 0;
-}
-
-static bool add_to_digest(void *user, const snug_token *token) {
-    Request *request = user;
-    for (uint32_t i = 0; token->id >= 0 && i < shape.vocabulary; i++) {
-        uint32_t bits;
-        memcpy(&bits, &token->logits[i], sizeof bits);
-        request->digest = unit_mix(request->digest ^ bits);
-    }
-    return true;
-}
-
-/* Returns whether the job was admitted. */
-static bool start_in(snug_session *target, Request *request, bool is_private) {
-    int32_t prompt[CONTEXT];
-    for (uint32_t i = 0; i < request->count; i++) {
-        prompt[i] = (int32_t)(i < request->shared ? unit_mix(i) % 32
-                                                  : 32 + (unit_mix(i) + request->seed) % 32);
-    }
-    snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
-    options.temperature = 0;
-    options.ignore_end_tokens = true;
-    options.max_tokens = request->max_tokens;
-    options.cache_scope = request->scope;
-    options.no_prefix_cache = is_private;
-    options.on_token = add_to_digest;
-    options.user = request;
-    request->digest = 0;
-    assert_int_equal(snug_job_start(target, prompt, request->count, &options, &request->job, NULL),
-                     SNUG_OK);
-    return request->job != NULL;
-}
-
-static bool start(Request *request) {
-    return start_in(session, request, false);
 }
 
 /* Takes a step, and checks that the reservations cover all pages that jobs hold. */
@@ -106,21 +29,6 @@ static bool step(void) {
     snug_session_read_use(session, &use);
     assert_true(use.reserved_tokens + use.cached_tokens <= PAGES * PAGE);
     return worked;
-}
-
-/* Ends a job, and compares the logits of its tokens with those of a cold run alone. */
-static snug_result end(Request *request) {
-    snug_result result = SNUG_RESULT_INIT;
-    assert_int_equal(snug_job_end(request->job, &result, NULL), SNUG_OK);
-    request->job = NULL;
-    Request alone = *request;
-    alone.max_tokens = result.new_tokens;
-    assert_true(start_in(reference, &alone, true));
-    while (snug_session_step(reference)) {
-    }
-    assert_int_equal(snug_job_end(alone.job, NULL, NULL), SNUG_OK);
-    assert_int_equal(request->digest, alone.digest);
-    return result;
 }
 
 static snug_result finish(Request *request) {

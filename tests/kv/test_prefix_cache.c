@@ -37,8 +37,12 @@ static void check_sequence(const Sequence *sequence) {
     const UnitText text = stored_text(sequence, sequence->length);
     unit_cache_check(&unit, sequence->index, text.tokens, sequence->length);
     assert_true(sequence->exact_length <= sequence->length);
+    uint8_t *part = NULL;
     for (uint32_t at = 0; at < sequence->exact_length; at++) {
-        assert_true(is_exact_at(sequence, at));
+        part = at % PAGE == 0
+                   ? unit_cache_peek(&unit, unit.cache.layers, sequence->index, at / PAGE)
+                   : part;
+        assert_true(unit_cell(unit.cache.layers, part, at)[1]);
     }
 }
 
@@ -258,11 +262,13 @@ static void check_common_pages(const Sequence *first, const Sequence *second) {
 
 static void random_prompts_reuse_only_what_they_would_have_computed(void **state) {
     (void)state;
-    for (uint32_t seed = 0; seed < 3 * CACHE_KINDS; seed++) {
-        open_cache(seed < CACHE_KINDS ? seed : PAGES_ONLY, SEQUENCES, 10 + seed);
+    for (uint32_t seed = 0; seed < 4 * CACHE_KINDS; seed++) {
+        const bool has_disk = seed >= 3 * CACHE_KINDS;
+        const unsigned kind = seed < 2 * CACHE_KINDS || has_disk ? seed % CACHE_KINDS : PAGES_ONLY;
+        open_cache(kind | (has_disk ? WITH_DISK : 0), SEQUENCES, 10 + seed);
         uint32_t counts[SEQUENCES] = {0};
         uint64_t random = seed;
-        for (uint32_t step = 0; step < 800; step++) {
+        for (uint32_t step = 0; step < (has_disk ? 200 : 800); step++) {
             Sequence *sequence = &prefixes.sequences[unit_random(&random, 0, SEQUENCES - 1)];
             const uint32_t end = (uint32_t)size_min(
                 counts[sequence->index], sequence->length + unit_random(&random, 1, 250));
@@ -273,6 +279,11 @@ static void random_prompts_reuse_only_what_they_would_have_computed(void **state
                 prefix_cache_release(&prefixes, sequence);
             } else if (unit_random(&random, 0, 2) == 0) {
                 kv_cache_save(&unit.cache, sequence->index, 0);
+            }
+            if (has_disk && step % 16 == 0) {
+                page_store_set_room(&unit.cache.store,
+                                    step % 64 == 0 ? 0 : unit.cache.layout.least_bytes);
+                page_store_set_room(&unit.cache.store, unit.cache.layout.least_bytes);
             }
             unit_cache_check_pool(&unit.cache);
             for (uint32_t i = 0; i < SEQUENCES; i++) {

@@ -150,6 +150,71 @@ static void v1_wins_in_a_hybrid_container(void **state) {
     expect_mib(root, 512, "the cgroup limit");
 }
 
+static void put_pressure(const char *root, const char *name, uint32_t microseconds) {
+    char text[200];
+    (void)snprintf(text, sizeof text,
+                   "some avg10=1.50 avg60=0.00 avg300=0.00 total=%u\n"
+                   "full avg10=0.00 avg60=0.00 avg300=0.00 total=7\n",
+                   microseconds);
+    put(root, name, text);
+}
+
+static void expect_strain(const char *root, uint64_t others_mib, uint32_t stalled_ms) {
+    const uint64_t faults = os_major_faults();
+    const OsMemoryStrain strain = os_read_memory_strain(root);
+    assert_int_equal(strain.others_mapped_bytes, others_mib * MIB);
+    assert_int_equal((uint32_t)(strain.stalled_seconds * 1000 + 0.5), stalled_ms);
+    assert_in_range(strain.major_faults, faults, os_major_faults());
+}
+
+/* 1,000 MiB of files are mapped, 100 of them by this process, and stalls have taken 9 seconds. */
+static void put_strained_machine(const char *root) {
+    put(root, "proc/meminfo", "MemTotal: 16777216 kB\nShmemPmdMapped: 5 kB\nMapped: 1024000 kB\n");
+    put(root, "proc/self/status", "RssAnon:\t 2048 kB\nRssFile:\t 102400 kB\n");
+    put_pressure(root, "proc/pressure/memory", 9000000);
+}
+
+static void strain_is_the_machines_unless_a_cgroup_is_tighter(void **state) {
+    const char *root = *state;
+    expect_strain(root, 0, 0); /* a kernel without pressure files */
+    put_strained_machine(root);
+    expect_strain(root, 900, 9000);
+
+    put(root, "proc/self/cgroup", "0::/a/b\n");
+    put(root, "proc/self/mountinfo", V2_MOUNT);
+    put(root, "cg/a/b/memory.max", "max\n");
+    put(root, "cg/a/b/memory.stat", "file 999999999\nfile_mapped 52428800\n");
+    put_pressure(root, "cg/a/b/memory.pressure", 1000);
+    put_mib(root, "cg/a/memory.max", 32768);
+    put(root, "cg/a/memory.stat", "file 999999999\nfile_mapped 314572800\n");
+    put_pressure(root, "cg/a/memory.pressure", 2500000);
+    expect_strain(root, 900, 9000);
+    put_mib(root, "cg/a/memory.max", 2048);
+    expect_strain(root, 200, 2500);
+    /* Of two equal limits, the outer one has more programs under it. */
+    put_mib(root, "cg/a/b/memory.max", 2048);
+    expect_strain(root, 200, 2500);
+    /* Another cgroup was charged for half of the pages that this process maps. */
+    put_mib(root, "cg/a/b/memory.max", 1024);
+    expect_strain(root, 0, 1);
+}
+
+static void v1_has_mappings_of_its_own_and_the_machines_stalls(void **state) {
+    const char *root = *state;
+    put_strained_machine(root);
+    put(root, "proc/self/mountinfo", V2_MOUNT "3 1 0:3 / /memory rw - cgroup cgroup rw,memory\n");
+    put(root, "proc/self/cgroup", "0::/\n4:memory:/a/b\n");
+    put(root, "memory/a/b/memory.limit_in_bytes", V1_UNLIMITED);
+    put(root, "memory/a/memory.limit_in_bytes", V1_UNLIMITED);
+    expect_strain(root, 900, 9000);
+    put(root, "memory/a/b/memory.stat",
+        "mapped_file 1\nhierarchical_memory_limit 1073741824\ntotal_mapped_file 115343360\n");
+    expect_strain(root, 10, 9000);
+    put_mib(root, "memory/a/memory.limit_in_bytes", 1024);
+    put(root, "memory/a/memory.stat", "mapped_file 1\ntotal_mapped_file 524288000\n");
+    expect_strain(root, 400, 9000);
+}
+
 /* The limit is real, so it is huge, and the process is made to look nearly as large. */
 static void expect_rlimit(const char *root, int resource, const char *key, uint64_t mib,
                           const char *bound_by) {
@@ -242,6 +307,8 @@ int main(void) {
         ON_MACHINE(v2_takes_the_tightest_ancestor),
         ON_MACHINE(a_namespace_has_its_limit_at_the_mount),
         ON_MACHINE(v1_wins_in_a_hybrid_container),
+        ON_MACHINE(strain_is_the_machines_unless_a_cgroup_is_tighter),
+        ON_MACHINE(v1_has_mappings_of_its_own_and_the_machines_stalls),
         ON_MACHINE(rlimits_lose_what_is_mapped_but_not_resident),
         ON_MACHINE(only_strict_overcommit_binds),
         cmocka_unit_test(siblings_count_once),

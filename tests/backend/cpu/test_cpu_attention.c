@@ -195,6 +195,124 @@ static void check_sequences(Checker *test) {
     guarded_release(test);
 }
 
+enum {
+    SEGMENT = CACHE_SEGMENT_PAGES * CACHE_PAGE_TOKENS,
+    PARTS_CONTEXT = 4 * SEGMENT,
+    PARTS_BATCH = 70
+};
+
+/* Attends in parts that end after each segment whose bit is set in `cuts`. A call has the addresses
+ * of its own pages alone, and the first also those of the pages that it stores into. */
+static void attend_in_parts(const CpuBackend *cpu, const AttentionOp *attention,
+                            AttentionInput input, uint32_t cuts, float *out) {
+    const AttentionSpan *whole = input.spans;
+    const uint32_t first_page = cpu_attention_first_page(attention, whole->position);
+    const uint32_t last_page = (whole->position + whole->tokens - 1) / CACHE_PAGE_TOKENS;
+    const uint32_t segments = last_page / CACHE_SEGMENT_PAGES + 1;
+    for (uint32_t first = first_page / CACHE_SEGMENT_PAGES, end = first + 1; end <= segments;
+         end++) {
+        if (end < segments && (cuts >> end & 1) == 0) {
+            continue;
+        }
+        uint8_t *pages[PARTS_CONTEXT / CACHE_PAGE_TOKENS] = {0};
+        for (uint32_t i = first_page; i <= last_page; i++) {
+            const bool is_read = i / CACHE_SEGMENT_PAGES >= first && i / CACHE_SEGMENT_PAGES < end;
+            if (is_read || (input.keys != NULL && i >= whole->position / CACHE_PAGE_TOKENS)) {
+                pages[i % whole->page_count] = whole->pages[i % whole->page_count];
+            }
+        }
+        AttentionSpan span = *whole;
+        span.pages = pages;
+        input.spans = &span;
+        cpu_attend_part(cpu, attention, &input, first, end, out);
+        input.keys = input.values = NULL;
+        first = end;
+    }
+}
+
+/* Fills a cache cheaply: under a window of 1, storing is nearly all that attention does. */
+static void fill_cache(const CpuBackend *cpu, const Problem *task, AttentionSpan span, float *out) {
+    AttentionOp filler = task->attention;
+    filler.window = 1;
+    filler.heads = filler.kv_heads;
+    span.tokens = CACHE_PAGE_TOKENS;
+    for (uint32_t i = 0; i < span.page_count; i++, span.position += CACHE_PAGE_TOKENS) {
+        cpu_attend(
+            cpu, &filler,
+            &(AttentionInput){&span, 1, task->queries, task->keys + i, task->values + i, NULL},
+            out);
+    }
+}
+
+static void check_parts(Checker *test, Problem task) {
+    static const struct {
+        uint32_t position, tokens;
+    } places[] = {{100, 1},
+                  {SEGMENT, 1},
+                  {3 * SEGMENT - 1, 1},
+                  {PARTS_CONTEXT - 1, 1},
+                  {SEGMENT - 30, PARTS_BATCH},
+                  {3 * SEGMENT - 1, 2},
+                  {3 * SEGMENT + 20, 17}};
+    static const float slopes[] = {0.002F, 0.001F, 0.0005F, 0.004F};
+    AttentionOp *attention = &task.attention;
+    const size_t size = (size_t)PARTS_BATCH * attention->heads * attention->head_size;
+    attention->scale = 1 / sqrtf((float)attention->head_size);
+    attention->slopes = task.alibi ? slopes : NULL;
+    task.tokens = PARTS_CONTEXT;
+    task.sinks = attention->has_sinks ? random_floats(test, attention->heads, 8) : NULL;
+    task.queries = random_floats(test, size, 2);
+    task.keys = random_floats(test, 2 * size, 1);
+    task.values = random_floats(test, 2 * size, 1);
+    CpuScratchSize scratch =
+        cpu_attention_scratch(test->kernels, attention, PARTS_BATCH, PARTS_CONTEXT);
+    scratch.shared_bytes =
+        size_max(scratch.shared_bytes, cpu_attention_parts_bytes(attention, PARTS_BATCH));
+    const CpuBackend cpus[] = {guarded_cpu(test, test->kernels, test->one_thread, scratch),
+                               guarded_cpu(test, test->kernels, test->many_threads, scratch)};
+    float *parts = guarded_floats(test, size), *whole = guarded_floats(test, size);
+    AttentionSpan span = empty_cache(test, &task, PARTS_BATCH + CACHE_PAGE_TOKENS);
+    fill_cache(cpus, &task, span, whole);
+    for (uint32_t i = 0; i < COUNT_OF(places) * 8; i++) {
+        const uint32_t cuts = i % 8 << 1;
+        span.position = places[i / 8].position;
+        span.tokens = places[i / 8].tokens;
+        if (cuts >> size_div_up(span.position + span.tokens, SEGMENT) != 0) {
+            continue;
+        }
+        (void)snprintf(test->subject, sizeof test->subject,
+                       "parts %x of %u tokens at %u, window %u", cuts, span.tokens, span.position,
+                       attention->window);
+        /* The keys are new each time, so parts that failed to store them would differ. */
+        const AttentionInput input = {&span,           1,         task.queries, task.keys + i,
+                                      task.values + i, task.sinks};
+        attend_in_parts(&cpus[random_bits(test) % 2], attention, input, cuts, parts);
+        cpu_attend(cpus, attention, &input, whole);
+        CHECK(test, isfinite(whole[0]) &&
+                        same_bits(parts, whole,
+                                  (size_t)span.tokens * attention->heads * attention->head_size));
+    }
+    guarded_release(test);
+}
+
+static void check_all_parts(Checker *test) {
+    static const Problem tasks[] = {
+        {.attention = {.heads = 4, .kv_heads = 2, .head_size = 8}, .types = {TYPE_F16, TYPE_F16}},
+        {.attention = {.heads = 3, .kv_heads = 1, .head_size = 20, .has_sinks = true, .cap = 2},
+         .types = {TYPE_F16, TYPE_F16},
+         .alibi = true},
+        {.attention = {.heads = 2, .kv_heads = 2, .head_size = 8, .window = 40, .has_sinks = true},
+         .types = {TYPE_F16, TYPE_F16}},
+        {.attention = {.heads = 2, .kv_heads = 1, .head_size = 32, .window = 1030},
+         .types = {TYPE_Q8_0, TYPE_Q4_0}},
+        {.attention = {.heads = 1, .kv_heads = 1, .head_size = 32},
+         .types = {TYPE_Q4_0, TYPE_Q8_0}},
+    };
+    for (size_t i = 0; i < COUNT_OF(tasks); i++) {
+        check_parts(test, tasks[i]);
+    }
+}
+
 static void check_set(Checker *test) {
     static const struct {
         uint32_t heads, kv_heads, head_size, window, tokens;
@@ -234,6 +352,7 @@ static void check_set(Checker *test) {
                                       .tokens = i == 0 ? 530 : 70});
     }
     check_sequences(test);
+    check_all_parts(test);
     check_poisoned_key(test, TYPE_F16);
     check_poisoned_key(test, TYPE_Q8_0);
     check_poisoned_key(test, TYPE_Q4_0);
