@@ -151,6 +151,18 @@ def test_a_file_that_is_cut_off_is_waited_for(models, path, clock):
         assert "cut off" in first_note and first_note not in server.notes
 
 
+def test_an_upload_that_needs_a_loan_outlasts_a_change_of_model(models, path):
+    long = json.dumps(BODY).encode().ljust(2_000_000)
+    with serving(path, *FLAGS) as server:
+        shutil.copyfile(models["wider"][0], path)
+        assert server.get("/health").status == 503
+        assert server.post(TEXT, long).json()["choices"][0] == models["wider"][1]
+    with serving(path, *FLAGS, "--json", status=4, stdout=subprocess.DEVNULL) as server:
+        os.truncate(path, 0)
+        assert server.get("/health").status == 503
+        assert server.post(TEXT, long).json()["error"]["code"] == "model_unavailable"
+
+
 def test_a_server_that_is_stopped_without_a_model_says_so(path):
     with serving(path, *FLAGS, "--json", status=4, stdout=subprocess.DEVNULL) as server:
         os.truncate(path, 0)
