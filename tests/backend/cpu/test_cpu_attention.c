@@ -28,7 +28,7 @@ static AttentionSpan empty_cache(Checker *test, const Problem *task, uint32_t ba
     const uint32_t page_count = (uint32_t)size_div_up(
         attention->window ? attention->window + batch - 1 : task->tokens, CACHE_PAGE_TOKENS);
     const uint64_t page_bytes = cpu_cache_page_bytes(attention, task->types);
-    CHECK(test, page_bytes % CACHE_LINE == 0);
+    CHECK(test, page_count > 0 && page_bytes % CACHE_LINE == 0);
     uint8_t *memory = guarded_bytes(test, page_count * page_bytes);
     uint8_t **pages = (uint8_t **)guarded_bytes(test, page_count * sizeof *pages);
     for (uint32_t i = 0; i < page_count; i++) {
