@@ -468,7 +468,8 @@ typedef struct snug_plan_options {
     /* The folder whose disk takes the KV cache that memory cannot hold, in files without a name;
      * or "none". By default it is the user's cache folder. */
     const char *spill;
-    /* A folder that keeps evaluated prompts for later processes, and the most that it may hold. */
+    /* A folder that keeps evaluated prompts for later processes, and the most that it may hold (by
+     * default 8 GiB). A `cache_scope` must then stand for the same user in each of them. */
     const char *prompt_cache;
     uint64_t prompt_cache_bytes;
     /* What snug_session_borrow must always be able to get, and the most that it will ask for. */

@@ -241,6 +241,30 @@ def test_a_server_finds_each_keys_own_prompts_after_a_restart(models, cache, kin
         assert complete(server, prompt, "ann") == (399, cold)
 
 
+def test_a_hybrids_conversation_and_system_prompt_survive_a_restart(models, cache, tmp_path):
+    """The generation prompt is not repeated by the next turn, so no state at its end would do."""
+    template = tmp_path / "chat.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ bos_token }}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ bos_token }}[assistant]<think>{% endif %}"
+    )
+
+    def uncached(*contents):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+        flags = ["--chat-template-file", template, "--prompt-cache", cache.folder]
+        with serving(models["hybrid"], *flags) as server:
+            body = {"messages": messages, "max_tokens": 1, "temperature": 0}
+            usage = server.post("/v1/chat/completions", body).json()["usage"]
+        return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+
+    system, question = "s" * 200, "q" * 200
+    assert uncached(system, question) > 400
+    assert uncached(system, question) < 30
+    assert uncached(system, question, "answer", "more") < 60
+    assert uncached(system, "another") < 50
+
+
 def test_nothing_of_a_private_request_reaches_the_files(models, tmp_path):
     contents = []
     for seed in (1, 2):
