@@ -133,6 +133,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
                       .prefill_path_end = count,
                       .result = SNUG_RESULT_INIT};
     prefix_cache_acquire(sequence, &query, match);
+    job->found_length = sequence->length;
     sequence->stable_length = (uint32_t)size_min(
         count - 1, turn != NULL ? snug_turn_describe(turn)->stable_count : count);
     if (session->has_prompt_cache) {
@@ -157,8 +158,9 @@ static PrefixQuery query_of(const snug_job *job) {
 
 bool admission_gains_from(const snug_job *job, const snug_job *other) {
     const PrefixQuery query = query_of(job);
-    return sequence_will_offer(other->sequence, other->prompt_length, &query,
-                               job->sequence->length + CACHE_PAGE_TOKENS);
+    return sequence_will_offer(
+        other->sequence, other->prompt_length, &query,
+        (uint32_t)size_max(job->found_length + CACHE_PAGE_TOKENS, job->sequence->length + 1));
 }
 
 void admission_refresh_prefix(snug_job *job) {

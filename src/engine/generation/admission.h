@@ -16,7 +16,8 @@ void admission_release(snug_job *job);
 /* Before a job's prefill begins, reuses what other jobs have evaluated since it was admitted. */
 void admission_refresh_prefix(snug_job *job);
 
-/* Whether a job that has not begun could reuse a page more once `other` has got further. */
+/* Whether a job that has not begun could reuse more once `other` has got further, and at least a
+ * page more than when it was admitted. */
 bool admission_gains_from(const snug_job *job, const snug_job *other);
 
 /* Grants pages to jobs that have outgrown their reservations, the oldest first. If all jobs wait

@@ -21,6 +21,7 @@ struct snug_job {
     uint32_t length; /* the number of prompt tokens plus generated tokens */
     /* How many leading tokens other prompts are likely to share, such as a system prompt. */
     uint32_t opening_length;
+    uint32_t found_length;   /* the tokens that the prefix cache had when the job was admitted */
     uint32_t reserved_pages; /* KV cache pages that the job may fill */
     uint32_t snapshot_at;    /* the position of the next snapshot to take, or 0 */
     MatmulPath prefill_path;
