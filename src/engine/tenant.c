@@ -28,6 +28,16 @@ static bool is_worth_shedding(const Plan *plan) {
     return plan_owned_weight_bytes(plan) > LEASE_LEAST_SHED_BYTES && !plan_uses_devices(plan);
 }
 
+/* A plan for a lease holds bytes back for rounding, so in the first plan's own room it reads more.
+ */
+static bool first_plan_is_better(const Plan *first, const Plan *other, LeaseSplit split,
+                                 TenantLimits limits) {
+    return first->request.cotenant == NULL &&
+           first->streamed_bytes_per_token < other->streamed_bytes_per_token &&
+           first->memory.runtime_bytes - first->memory.regions[REGION_CACHE] <= split.weights &&
+           unmapped_bytes(first) + split.cache <= limits.unmapped_bytes;
+}
+
 /* Plans the weights for `split`. `*plan` is NULL if the tenant's first plan is the one. */
 static snug_status plan_weights(const Tenant *tenant, LeaseSplit split, TenantLimits limits,
                                 Plan **plan, snug_error *error) {
@@ -38,6 +48,11 @@ static snug_status plan_weights(const Tenant *tenant, LeaseSplit split, TenantLi
     }
     TRY(plan_for_lease(tenant->plan_ledger, tenant->plan, split.weights, limits.machine_bytes, plan,
                        error));
+    if (first_plan_is_better(tenant->plan, *plan, split, limits)) {
+        plan_free(*plan);
+        *plan = NULL;
+        return SNUG_OK;
+    }
     const uint64_t excess = size_sub(unmapped_bytes(*plan) + split.cache, limits.unmapped_bytes);
     if (excess == 0 || !is_worth_shedding(*plan)) {
         return SNUG_OK;
