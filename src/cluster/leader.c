@@ -78,9 +78,9 @@ static snug_status divide_layers(ClusterPlan *cluster, const snug_plan *own, con
     RankCapacity offers[CLUSTER_MAX_RANKS];
     for (uint32_t rank = 0; rank < cluster->count; rank++) {
         const RankAnswer *answer = &cluster->answers[rank];
-        offers[rank_before(rank, cluster->count)] =
-            (RankCapacity){answer->room_bytes, answer->token_bytes,
-                           split != NULL ? (double)split[rank] : (double)answer->plan.threads};
+        offers[rank_before(rank, cluster->count)] = (RankCapacity){
+            answer->room_bytes, answer->token_bytes,
+            split != NULL ? (double)split[rank] : (double)answer->plan.threads, answer->spills};
     }
     Arena arena = {.ledger = own->model->ledger};
     LayerCuts cuts;

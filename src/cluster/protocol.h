@@ -62,7 +62,7 @@ typedef struct RankAnswer {
     RankShare share;     /* as planned */
     snug_rank_plan plan; /* its strings are NULL, since pointers mean nothing to another rank */
     char budget_bound_by[64], kernels[16];
-    bool fits_this_machine, can_copy;
+    bool fits_this_machine, can_copy, spills;
     uint32_t largest_context, largest_resident_context;
     uint64_t measured_peak_bytes;
 } RankAnswer;

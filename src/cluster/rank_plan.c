@@ -74,7 +74,8 @@ static void survey(const snug_plan *plan, bool reads_all, RankAnswer *answer) {
     const PlanRequest *request = &plan->inputs.request;
     *answer = (RankAnswer){.room_bytes = size_sub(request->budget_bytes, request->held_bytes),
                            .token_bytes = request->token_bytes,
-                           .plan.threads = request->threads};
+                           .plan.threads = request->threads,
+                           .spills = request->spill_folder != NULL};
     if (plan->cotenant != NULL) {
         answer->room_bytes = size_sub(answer->room_bytes, plan->cotenant->model->info.file_bytes);
     }
@@ -82,6 +83,7 @@ static void survey(const snug_plan *plan, bool reads_all, RankAnswer *answer) {
         const ChosenDevice *device = &plan->inputs.devices->devices[i];
         if (device->facts.kind == DEVICE_DISCRETE) {
             answer->room_bytes = size_add(answer->room_bytes, device->budget_bytes);
+            answer->spills = false;
         }
     }
     (void)fingerprint_take(plan->model->checkpoint, reads_all, &answer->checkpoint,

@@ -2,18 +2,21 @@
 
 #include "base/size.h"
 #include "plan/host/search.h"
+#include "plan/host/state.h"
 
 #include <math.h>
 
 typedef struct LayerBytes {
     uint64_t weight_bytes, cache_bytes; /* each is summed over the layers before this one */
-    uint64_t working_bytes;             /* scratch and overhead, which a stage needs only once */
+    uint64_t written_bytes; /* likewise: the pages that one pass writes, which cannot spill */
+    uint64_t stream_bytes;  /* the least buffer for reading this layer's spilled pages */
+    uint64_t working_bytes; /* scratch and overhead, which a stage needs only once */
 } LayerBytes;
 
 /* The cost of giving a range of layers to a stage. Costs are compared field by field, in order. */
 typedef struct StageCost {
     double excess;   /* bytes lacking even with no weights; squared, to spread them */
-    double streamed; /* the bytes of weights that do not fit, and are streamed */
+    double streamed; /* the bytes of weights and pages that do not fit, and are streamed */
     double imbalance;
 } StageCost;
 
@@ -50,6 +53,11 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
         bytes->working_bytes = footprint.peak_bytes - footprint.use.weights - footprint.use.cache;
         bytes[1].weight_bytes = size_add(bytes->weight_bytes, footprint.use.weights);
         bytes[1].cache_bytes = size_add(bytes->cache_bytes, footprint.use.cache);
+        alone.spill_folder = ""; /* other ranks may have a disk, even if this one has none */
+        const StateLayout layout = state_layout(&alone, shape.context, shape.batch);
+        bytes->stream_bytes = state_stream_bytes(&layout, 0);
+        bytes[1].written_bytes =
+            size_add(bytes->written_bytes, size_sub(layout.least_bytes, bytes->stream_bytes));
     }
     sizer_release(&sizer);
     arena_release(&arena);
@@ -61,13 +69,18 @@ static StageCost stage_cost(const Divider *divider, uint32_t stage, uint32_t fir
     const LayerBytes *layer_bytes = divider->layer_bytes;
     const uint64_t working =
         size_max(layer_bytes[first].working_bytes, layer_bytes[end - 1].working_bytes);
-    const double fixed = (double)(layer_bytes[end].cache_bytes - layer_bytes[first].cache_bytes) +
-                         (double)working + (double)capacity->token_bytes * divider->context;
+    const double cache = (double)(layer_bytes[end].cache_bytes - layer_bytes[first].cache_bytes);
+    /* A cache that spills needs room for only a few pages, and the rest is read as weights are. */
+    const uint64_t least =
+        layer_bytes[end].written_bytes - layer_bytes[first].written_bytes +
+        size_max(layer_bytes[first].stream_bytes, layer_bytes[end - 1].stream_bytes);
+    const double kept = capacity->spills ? fmin((double)least, cache) : cache;
+    const double fixed = kept + (double)working + (double)capacity->token_bytes * divider->context;
     const double left = (double)capacity->room_bytes - fixed;
     const double weights =
         (double)(layer_bytes[end].weight_bytes - layer_bytes[first].weight_bytes);
     const double layers = end - first;
-    return (StageCost){left < 0 ? left * left : 0, fmax(weights - fmax(left, 0), 0),
+    return (StageCost){left < 0 ? left * left : 0, fmax(weights + cache - kept - fmax(left, 0), 0),
                        layers * layers / capacity->speed};
 }
 

@@ -9,6 +9,7 @@ typedef struct RankCapacity {
     uint64_t room_bytes;  /* the memory that the rank has for its runtime */
     uint64_t token_bytes; /* what each token of context takes out of that room */
     double speed;         /* relative to the other ranks; above 0 */
+    bool spills;          /* the rank's KV cache can go to a disk */
 } RankCapacity;
 
 /* Fills `first_layers` with each stage's first layer, then the whole model's layer count. */
