@@ -4,12 +4,17 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.program import ROOT, SANITIZED
+from support.program import BUILD, ROOT, SANITIZED
 
 pytest_plugins = ["support.hub_user"]
 
 # Only the tests of devices use the device module, whether or not it has been built.
 os.environ["SNUG_GGML"] = ""
+
+# KV caches spill into the build folder. Only downloaded models stay in the user's cache folder.
+USERS_CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(USERS_CACHES / "huggingface"))
+os.environ["XDG_CACHE_HOME"] = str(BUILD / "caches")
 
 # Idle threads of PyTorch and llama.cpp would spin on a core that another test could use.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

@@ -5,8 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import synthetic
-from support.cluster import needs_mpi, network, ranks
-from support.memory import MIB, budget, plan, token_ids
+from support.cluster import launch, needs_mpi, network, ranks
+from support.memory import (
+    LAYER_TOKEN_BYTES,
+    MIB,
+    NO_SPILL,
+    budget,
+    measures_memory,
+    plan,
+    prompt,
+    token_ids,
+    write_cache_heavy,
+)
 from support.program import logits, snug
 from support.serving import CHAT, TEXT, serving
 
@@ -45,6 +55,53 @@ def test_logits_of_ranks_that_stream(experts, tmp_path):
     assert all(rank["streamed_bytes_per_token"] > 0 for rank in streaming)
     spread, _ = logits(model, PROMPT[:9], *tight, n=3, wrapper=ranks(2))
     assert spread.tobytes() == logits(model, PROMPT[:9], *flags, n=3)[0].tobytes()
+
+
+LONG_TEXT = 760
+LONG_RUN = (*prompt(LONG_TEXT), "-n", 4, "--temp", 0, "--ignore-eos", "-t", 1, "--json")
+
+
+@pytest.fixture(scope="module")
+def cache_heavy(tmp_path_factory):
+    """A model, and the logits of LONG_RUN in one process with ample memory."""
+    folder = tmp_path_factory.mktemp("cache_heavy")
+    model = write_cache_heavy(folder / "model.gguf", layers=40)
+    snug("run", model, *LONG_RUN, "--logits", folder / "logits")
+    return model, (folder / "logits").read_bytes()
+
+
+def cache_bytes(rank):
+    return rank["layers"] * LONG_TEXT * LAYER_TOKEN_BYTES
+
+
+def run_long_on_ranks(cache_heavy, folder, *flags_by_rank):
+    model, expected = cache_heavy
+    flags = "run", model, *LONG_RUN, "--logits", folder / "logits"
+    result = launch(*([*flags, *own] for own in flags_by_rank))
+    assert result.status == 0, result.stderr
+    assert (folder / "logits").read_bytes() == expected
+    for rank in result.json()["ranks"]:
+        assert rank["measured_peak_bytes"] <= rank["budget_bytes"]
+    return result.json()
+
+
+@measures_memory
+def test_each_rank_spills_a_cache_that_exceeds_its_budget(cache_heavy, tmp_path):
+    report = run_long_on_ranks(cache_heavy, tmp_path, ("--mem", "56M"), ("--mem", "56M"))
+    assert report["context"] == 4096
+    assert all(cache_bytes(rank) > rank["budget_bytes"] for rank in report["ranks"])
+
+
+@measures_memory
+@pytest.mark.parametrize("diskless", [0, 1])
+def test_a_rank_without_a_disk_takes_the_layers_whose_cache_it_holds(
+    cache_heavy, tmp_path, diskless
+):
+    flags = [("-c", 768, "--mem", "64M")] * 2
+    flags[diskless] += NO_SPILL
+    shares = run_long_on_ranks(cache_heavy, tmp_path, *flags)["ranks"]
+    assert cache_bytes(shares[diskless]) <= shares[diskless]["cache_bytes"]
+    assert cache_bytes(shares[1 - diskless]) > shares[1 - diskless]["budget_bytes"]
 
 
 def test_only_activations_cross_a_network(model_of, tmp_path):

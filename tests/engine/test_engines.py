@@ -17,7 +17,7 @@ from dataclasses import replace
 import pytest
 from support import packing, powerinfer, synthetic
 from support.devices import MODULE, needs_module
-from support.memory import GIB, MIB
+from support.memory import GIB, LAYER_TOKEN_BYTES, MIB, write_cache_heavy
 from support.program import BUILD, SANITIZED, probe, snug
 
 FAILED, BAD_USAGE, NO_FIT, BAD_MODEL = range(1, 5)
@@ -28,6 +28,7 @@ PLAN = {"context": 256, "batch": 32}
 JOB = {"tokens": 5, "seed": 0, "new": 3}
 LONG_JOB = {"tokens": 70, "seed": 1, "new": 2}
 TEXT_BYTES = MIB // 4
+HEAVY_LAYERS = 12
 HOST_BYTES = MIB  # covers the text that the probe tokenizes
 
 
@@ -49,6 +50,7 @@ WRITERS = {
     "experts": gguf_writer(replace(SHAPE, layers=2, ffn=256, experts=16, experts_used=2), "Q8_0"),
     "recurrent": gguf_writer(replace(SHAPE, head=64, delta_heads=2), "Q8_0"),
     "packed": write_packed,
+    "cache-heavy": lambda folder: write_cache_heavy(folder / "model.gguf", HEAVY_LAYERS),
     "sparse": lambda folder: powerinfer.write(
         folder / "model.gguf", powerinfer.Shape(layers=4, ffn=2048), statistics=True
     ),
@@ -201,11 +203,12 @@ def test_a_model_whose_turn_comes_gets_all_of_its_weights_back(pair, room_for_on
 
 def test_nothing_is_evicted_while_all_fits(pair):
     with engine(GIB, *pair) as running:
-        leases = [running.leased(slot) for slot in range(2)]
+        weights = [running.inspect(slot)["weights"] for slot in range(2)]
         for slot in [0, 1, 0]:
             assert running.start(slot, **JOB)["reports"] == 0, "nothing loads"
             running.finish(slot)
-        assert [running.leased(slot) for slot in range(2)] == leases
+        assert [running.inspect(slot)["weights"] for slot in range(2)] == weights
+        assert [running.inspect(slot)["spilled"] for slot in range(2)] == [0, 0]
 
 
 def test_the_least_recently_used_model_gives_way(models, pair):
@@ -222,6 +225,23 @@ def test_prefixes_survive_when_only_the_weights_are_evicted(pair, room_for_one):
         check(running, 1, pair[1])
         assert 0 < running.leased(0) < 4 * MIB and running.inspect(0)["cached"] > 0
         assert check(running, 0, pair[0], LONG_JOB)["reused"] == LONG_JOB["tokens"] - 1
+
+
+def test_caches_that_each_exceed_the_budget_spill(models):
+    paths = [models("cache-heavy")] * 2
+    job = {"tokens": 880, "seed": 0, "new": 4}
+    plans = dict.fromkeys(range(2), {"context": 1024})
+    budget = budget_for(*paths, share=0, plans=plans) + 14 * MIB
+    assert SANITIZED or budget < HEAVY_LAYERS * job["tokens"] * LAYER_TOKEN_BYTES
+    with engine(budget, *paths, plans=plans) as running:
+        for slot in range(2):
+            assert running.start(slot, **job)["admitted"]
+        while sum(running.step(slot)["worked"] for slot in range(2)):
+            pass
+        for slot in range(2):
+            assert running.end(slot)["digest"] == alone(paths[slot], job, context=1024)
+            assert running.inspect(slot)["read_back"] > 0
+        assert check(running, 0, paths[0], job, context=1024)["reused"] == job["tokens"] - 1
 
 
 @needs_exact_budget
@@ -285,7 +305,7 @@ def test_a_job_that_must_wait_takes_nothing_for_its_draft_model(models, pair):
 
 @needs_module
 def test_a_plan_says_that_jobs_leave_no_room_to_look_for_devices(pair):
-    with engine(600 * MIB, *pair, plans={0: {"context": 100_000}}) as running:
+    with engine(600 * MIB, *pair, plans={0: {"context": 100_000, "no_spill": 1}}) as running:
         running.start(0, **JOB)
         running.free(1)
         assert "running jobs" in running.plan(1, probe=1, **PLAN)["note"]
@@ -319,7 +339,7 @@ def test_a_session_with_a_draft_model_is_evicted_and_comes_back(models, share):
 @pytest.mark.parametrize("has_job", [False, True])
 def test_a_full_budget_makes_room_for_other_calls(models, pair, has_job):
     with engine(budget_for(pair[0]), pair[0]) as running:
-        whole = running.leased(0)
+        whole = running.inspect(0)["weights"]
         if has_job:
             running.start(0, **JOB)
             running.step(0)
@@ -329,12 +349,12 @@ def test_a_full_budget_makes_room_for_other_calls(models, pair, has_job):
         text = {"bytes": TEXT_BYTES}
         assert running.tokenize(1, **text)["digest"] == alone(pair[1], text, "tokenize")
         running.open(2, status=BAD_MODEL, path=__file__)
-        assert running.leased(0) < whole
+        assert running.inspect(0)["weights"] < whole
         running.close(1)
         if has_job:
             assert running.finish(0)["digest"] == alone(pair[0])
         check(running, 0, pair[0])
-        assert running.leased(0) == whole
+        assert running.inspect(0)["weights"] == whole
 
 
 def test_a_text_that_the_budget_cannot_hold_is_refused(pair, least):
@@ -446,7 +466,8 @@ def test_a_plan_cannot_override_its_engine(pair, option):
         running.open(path=pair[0])
         assert "engine's budget and threads" in running.plan(status=BAD_USAGE, **option)["message"]
         plan = running.plan()
-        assert (plan["budget"], plan["threads"], plan["context"]) == (GIB, THREADS, 4096)
+        assert (plan["budget"], plan["threads"], plan["context"]) == (GIB, THREADS, SHAPE.context)
+        assert running.plan(no_spill=1)["context"] == 4096, "it leaves room for other models"
 
 
 @pytest.mark.parametrize("outsider", [0, 1])

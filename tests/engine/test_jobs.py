@@ -61,21 +61,26 @@ def related_prompts(dice, count):
     return prompts
 
 
-DRAFTING_CROWD = (2, 704, 3)
-CROWDS = [DRAFTING_CROWD] if SANITIZED else [(1, 512, 0), DRAFTING_CROWD, (3, 2048, 0)]
+def assert_cache_is_bounded(state, tokens, spills):
+    assert state["in_memory"] <= state["room"]
+    assert spills or state["reserved"] + state["cached"] <= tokens
+
+
+DRAFTING_CROWDS = [(2, 704, 3, False), (4, 512, 3, True)]
+CROWDS = DRAFTING_CROWDS + ([] if SANITIZED else [(1, 512, 0, False), (3, 2048, 0, True)])
 
 
 @pytest.mark.parametrize(
-    ("model", "seed", "cache", "draft"),
+    ("model", "seed", "cache", "draft", "spills"),
     [(kind, *crowd) for kind in (dense, windowed) for crowd in CROWDS]
-    + [(family, *DRAFTING_CROWD) for family in FAMILIES],
+    + [(family, *crowd) for family in FAMILIES for crowd in DRAFTING_CROWDS],
     indirect=["model"],
 )
-def test_a_crowd_of_jobs_gets_the_logits_of_lone_cold_runs(model, seed, cache, draft):
+def test_a_crowd_of_jobs_gets_the_logits_of_lone_cold_runs(model, seed, cache, draft, spills):
     dice = random.Random(seed)
     waiting = [(prompt, dice.choice([1, 6, 70])) for prompt in related_prompts(dice, 30)]
     running, ended = {}, []
-    with Session(model, 4, cache, draft) as session:
+    with Session(model, 4, cache, draft, spills=spills) as session:
         while waiting or running:
             name = len(waiting)
             if waiting and session.start(name, *waiting[-1], exact=True, temperature=1):
@@ -83,7 +88,7 @@ def test_a_crowd_of_jobs_gets_the_logits_of_lone_cold_runs(model, seed, cache, d
                 continue
             state = session.step()
             assert state["worked"]
-            assert state["reserved"] + state["cached"] <= cache
+            assert_cache_is_bounded(state, cache, spills)
             for name, _, done in state["jobs"]:
                 if done or dice.random() < 0.01:
                     ended.append((running.pop(name), session.end(name)))
@@ -93,6 +98,7 @@ def test_a_crowd_of_jobs_gets_the_logits_of_lone_cold_runs(model, seed, cache, d
             expected = alone.cold(prompt, len(result["tokens"]), temperature=1)
             assert (result["tokens"], result["digest"]) == (expected["tokens"], expected["digest"])
     assert any(result["reused"] > 0 for _, result in ended)
+    assert cache > 512 or (state["read_back"] > 0) == spills
 
 
 def test_a_second_turn_evaluates_only_what_is_new_and_agrees_with_a_cold_run(model):
@@ -150,14 +156,17 @@ def test_a_hybrid_keeps_the_place_where_prompts_branch(tmp_path):
 
 
 def test_pages_outlive_the_sequence_of_their_job(plain):
-    """Five conversations take turns on two sequences, and reuse all their full pages."""
+    """Five conversations take turns on two sequences, and reuse all that they evaluated."""
     prompts = [[200 + seed, *text(seed, 140)] for seed in range(5)]
     with Session(plain, 2) as session, Session(plain) as alone:
         assert [session.generate(prompt)["reused"] for prompt in prompts] == [0] * 5
         for prompt in prompts:
             longer = prompt + text(9, 10)
             warm = session.generate(longer)
-            assert (warm["reused"], warm["digest"]) == (128, alone.cold(longer)["digest"])
+            assert (warm["reused"], warm["digest"]) == (
+                len(prompt) - 1,
+                alone.cold(longer)["digest"],
+            )
 
 
 def test_a_sampled_prompt_that_is_repeated_from_cached_pages_gets_the_same_logits(plain):
@@ -165,13 +174,13 @@ def test_a_sampled_prompt_that_is_repeated_from_cached_pages_gets_the_same_logit
         first = session.generate(text(1, 131), temperature=1)
         session.generate([201] * 20)
         again = session.generate(text(1, 131), temperature=1)
-    assert (again["reused"], again["digest"]) == (128, first["digest"])
+    assert (again["reused"], again["digest"]) == (130, first["digest"])
 
 
 def test_cached_pages_are_evicted_oldest_first_and_from_their_end(plain):
     old, newer = text(1, 257), text(2, 129)
-    with Session(plain) as session:
-        for prompt in (old, newer, text(3, 192)):
+    with Session(plain, spills=False) as session:
+        for prompt in (old, newer, text(3, 128)):
             session.generate(prompt, 1)
         assert session.generate(newer, 1)["reused"] == 128
         assert session.generate(old, 1)["reused"] == 128
@@ -182,7 +191,7 @@ def test_cached_pages_are_not_found_from_another_scope(plain):
         session.generate(text(1, 140), scope=1)
         session.generate(text(2, 20), scope=1)
         assert session.generate(text(1, 140), scope=2)["reused"] == 0
-        assert session.generate(text(1, 140), scope=1)["reused"] == 128
+        assert session.generate(text(1, 140), scope=1)["reused"] == 139
 
 
 def test_a_branch_inside_a_cached_page_leaves_that_page_whole(plain):
@@ -191,11 +200,11 @@ def test_a_branch_inside_a_cached_page_leaves_that_page_whole(plain):
         session.generate(first)
         assert session.generate(first[:100] + text(2, 20))["reused"] == 100
         again = session.generate(first)
-        assert (again["reused"], again["digest"]) == (192, alone.cold(first)["digest"])
+        assert (again["reused"], again["digest"]) == (199, alone.cold(first)["digest"])
 
 
 def test_a_job_waits_for_pages_and_an_ended_one_frees_them(plain):
-    with Session(plain, 4, 512) as session:
+    with Session(plain, 4, 512, spills=False) as session:
         assert session.start(0, text(1, 200), 121)
         assert not session.start(1, text(2, 100), 94)
         assert session.start(1, text(2, 100), 93)
@@ -207,7 +216,7 @@ def test_a_job_waits_for_pages_and_an_ended_one_frees_them(plain):
 
 def test_a_shared_opening_is_reserved_and_evaluated_once(plain):
     opening = text(1, 320)
-    with Session(plain, 4, 576) as session:
+    with Session(plain, 4, 576, spills=False) as session:
         session.generate(opening)
         for name in range(4):
             assert session.start(name, opening + [200 + name] * 30, 20)
@@ -234,7 +243,7 @@ def test_a_long_prompt_holds_up_neither_answers_nor_short_prompts(plain):
 
 
 def test_an_answer_without_a_limit_takes_pages_while_there_are_some(plain):
-    with Session(plain, 2, 512) as session:
+    with Session(plain, 2, 512, spills=False) as session:
         assert len(session.generate(text(1, 12), -1)["tokens"]) == 500
         assert session.start(0, text(2, 12), -1)
         assert session.start(1, text(3, 12), 180)
@@ -244,19 +253,21 @@ def test_an_answer_without_a_limit_takes_pages_while_there_are_some(plain):
     assert (limited["finish"], len(limited["tokens"])) == (MAX_TOKENS, 180)
 
 
+@pytest.mark.parametrize("spills", [False, True])
 @pytest.mark.parametrize("model", [switching, windowed, "qwen35moe"], indirect=True)
-def test_answers_that_outgrow_the_cache_together_take_turns_and_lose_nothing(model):
+def test_answers_that_outgrow_the_cache_together_lose_nothing(model, spills):
     waiting = [(text(1, 70) + text(seed, 9 * seed), -1) for seed in range(2)]
     waiting.insert(0, (text(9, 5), 100))
     running, ended = {}, []
-    with Session(model, 4, 768) as session:
+    with Session(model, 4, 768, spills=spills) as session:
         while waiting or running:
             name = len(waiting)
             if waiting and session.start(name, *waiting[-1], exact=True, temperature=1):
                 running[name] = waiting.pop()
                 continue
             state = session.step()
-            assert state["worked"] and state["reserved"] + state["cached"] <= 768
+            assert state["worked"]
+            assert_cache_is_bounded(state, 768, spills)
             ended += [
                 (running.pop(one), session.end(one)) for one, _, done in state["jobs"] if done
             ]

@@ -5,6 +5,15 @@ import dataclasses
 import numpy as np
 import pytest
 from support import synthetic
+from support.memory import (
+    LAYER_TOKEN_BYTES,
+    assert_promise_kept,
+    budget_between,
+    measures_memory,
+    run,
+    write_cache_heavy,
+)
+from support.memory import prompt as long_prompt
 from support.program import SANITIZED, logits, snug
 
 SHAPE = synthetic.Shape(layers=2, width=512, ffn=1024, vocabulary=4096)
@@ -72,3 +81,17 @@ def test_one_pass_over_the_disk_checks_a_whole_draft(write):
     plain, drafted = generate(model, *flags), generate(model, *flags, "-md", draft)
     assert plain["tokens"] == drafted["tokens"]
     assert 0 < drafted["disk_read_bytes"] < plain["disk_read_bytes"] / 2
+
+
+@measures_memory
+def test_the_caches_of_a_model_and_its_draft_both_spill(tmp_path):
+    layers, tokens = 12, 880
+    model = write_cache_heavy(tmp_path / "model.gguf", layers)
+    flags = (*long_prompt(tokens), "-n", 40)
+    least = budget_between(model, 0, *flags, "-md", model)
+    run(model, *flags, "--logits", tmp_path / "plain")
+    drafted = run(model, *flags, "-md", model, *least, "--logits", tmp_path / "drafted")
+    report = assert_promise_kept(drafted)
+    assert report["budget_bytes"] < layers * tokens * LAYER_TOKEN_BYTES, "neither cache fits"
+    assert (tmp_path / "drafted").read_bytes() == (tmp_path / "plain").read_bytes()
+    assert report["accepted_tokens"] == report["drafted_tokens"] > 20

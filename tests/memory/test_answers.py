@@ -20,7 +20,7 @@ def test_logits_are_identical_at_every_budget_and_thread_count(models, kind, cac
     assert expected.std() > 0.1
     for share, threads in TRIALS:
         chosen = (*flags, "-t", threads)
-        chosen += budget_between(model, share, *chosen, "-c", 512)
+        chosen += budget_between(model, share, *chosen)
         assert logits(model, tokens, *chosen, n=4)[0].tobytes() == expected.tobytes()
 
 
@@ -32,9 +32,10 @@ def test_the_planners_own_choice_of_batch_changes_nothing(model):
 
 
 @pytest.mark.parametrize(("name", "bits", "error"), [("q8_0", 8.5, 0.02), ("q4_0", 4.5, 0.25)])
-def test_a_quantised_cache_is_smaller_and_close(models, name, bits, error):
+def test_a_quantised_cache_is_smaller_and_close(models, large_model, name, bits, error):
     model, tokens, flags = models("safetensors"), token_ids(24), ("-ctk", name, "-ctv", name)
-    ratio = plan(model, *flags)["cache_bytes"] / plan(model)["cache_bytes"]
-    assert ratio == pytest.approx(bits / 16, rel=0.01)
+    # A layer's part of a page is padded to whole disk blocks, which the wider model fills.
+    smaller, plain = (plan(large_model, "-c", 1024, *each)["cache_bytes"] for each in (flags, ()))
+    assert smaller / plain == pytest.approx(bits / 16, rel=0.01)
     exact, rounded = logits(model, tokens)[0], logits(model, tokens, *flags)[0]
     assert 0 < np.linalg.norm(rounded - exact) < error * np.linalg.norm(exact)

@@ -10,6 +10,7 @@ from support.memory import (
     GIB,
     KINDS,
     MIB,
+    NO_SPILL,
     assert_promise_kept,
     budget,
     budget_between,
@@ -40,7 +41,7 @@ def test_sweep_with_the_context_filled(models, kind, seed):
     share = [0, rng.random() / 2, rng.random(), 0.999, 1, 3][seed]
     result = run(models(kind), *flags, *budget_between(models(kind), share, *flags))
     assert result.json()["finish_detail"] == "context_full"
-    assert (result.json()["streamed_bytes_per_token"] > 0) == (share < 1)
+    assert (result.json()["disk_read_bytes"] > 0) == (share < 1)
     assert_plan_is_tight(result)
 
 
@@ -88,12 +89,15 @@ def test_a_million_positions_cost_only_what_the_prompt_uses(tmp_path):
     assert peaks[30000] - peaks[3000] <= 27000 * (cached_bytes_per_token + 64) + MIB
 
 
-def test_a_million_positions_whose_cache_would_not_fit(tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "contexts"), [((), [1 << 20]), (NO_SPILL, range(32768, 65536))], ids=["spill", "none"]
+)
+def test_a_million_positions_whose_cache_would_not_fit(tmp_path, flags, contexts):
     shape = synthetic.Shape(8, 512, 512, 8, 8, 512, 1 << 20)
     model = synthetic.write_gguf(tmp_path / "long.gguf", shape, "Q8_0")
-    result = run(model, *prompt(20), "-n", 2, wrapper=memory.ulimit("-v", GIB))
+    result = run(model, *prompt(20), "-n", 2, *flags, wrapper=memory.ulimit("-v", GIB))
     report = assert_promise_kept(result)
-    assert 32768 < report["context"] < 65536 and report["streamed_bytes_per_token"] == 0
+    assert report["context"] in contexts and report["streamed_bytes_per_token"] == 0
 
 
 def write_large_tokenizer(folder, words):

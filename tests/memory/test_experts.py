@@ -135,7 +135,7 @@ def test_the_bounds_hold_after_every_expert_has_been_used(mixtures, kind, share)
     result = run(mixtures(kind), *flags, *budget_between(mixtures(kind), share, *flags))
     report = assert_promise_kept(result)
     assert report["finish_detail"] == "context_full"
-    assert (report["streamed_bytes_per_token"] > 0) == (share < 1)
+    assert (report["disk_read_bytes"] > 0) == (share < 1)
     assert report["planned_peak_bytes"] <= 1.02 * result.peak_bytes + 16 * MIB
 
 
@@ -194,8 +194,7 @@ def test_the_ladder_for_a_30b_model(tmp_path):
         assert size == 20 or chosen["peak_bytes"] > size * GIB - 8 * MIB
     reads = [chosen["streamed_bytes_per_token"] for chosen in plans.values()]
     assert reads == sorted(set(reads), reverse=True) and reads[-1] == 0
-    contexts = [chosen["context"] for chosen in plans.values()]
-    assert contexts == sorted(contexts) and plans[8]["context"] == 4096
+    assert {chosen["context"] for chosen in plans.values()} == {shape.context}
     assert plans[2]["batch"] == 1024
     # With 2 GiB, only experts are read: no more than a token's 8 of each layer's 128.
     all_experts = sum(int(tensor.n_bytes) for tensor in expert_tensors(model))

@@ -8,6 +8,7 @@ from support import synthetic
 from support.memory import (
     GIB,
     MIB,
+    NO_SPILL,
     assert_promise_kept,
     budget,
     faulty_disk,
@@ -38,8 +39,9 @@ def refuse_and_follow(model, *flags, **options):
     ("flags", "short", "expected"),
     [
         ((), MIB // 8, "-c"),
-        (("-c", 8192), 20 * MIB, "-ctk -ctv"),
-        (("-c", 8192), 45 * MIB, "-ctk -ctv"),
+        ((), MIB, "-ctk -ctv"),
+        (("-c", 8192, *NO_SPILL), 20 * MIB, "-ctk -ctv"),
+        (("-c", 8192, *NO_SPILL), 45 * MIB, "-ctk -ctv"),
         (("-c", 512, "-b", 512), 4 * MIB, "-b"),
         (("-t", 32), 3 * MIB, "-t"),
     ],
@@ -56,7 +58,7 @@ def test_every_suggestion_runs(model, flags, short, expected):
 @measures_memory
 @pytest.mark.parametrize("flags", [(), ("--mem", "20M"), ("--mem", "1M"), ("--mem", "8G")], ids=str)
 def test_no_suggestion_needs_more_than_the_machine_has(large_model, flags):
-    flags = (*prompt(3), "-n", 1, "-c", 8192, *flags)
+    flags = (*prompt(3), "-n", 1, "-c", 8192, *NO_SPILL, *flags)
     message, followed = refuse_and_follow(large_model, *flags, wrapper=ulimit("-v", 128 * MIB))
     assert "ulimit -v" in message and followed
 
@@ -103,4 +105,6 @@ def test_generation_stops_at_a_full_context_and_says_so(model, given, new):
 
 def test_absurd_sizes_are_refused_without_overflow(large_model):
     flags = ("-c", 1 << 26, "-b", 65536, "-np", 256)
-    assert plan(large_model, *flags, status=3)["minimum_bytes"] > (1 << 19) * GIB
+    assert plan(large_model, *flags, *NO_SPILL, status=3)["minimum_bytes"] > (1 << 19) * GIB
+    # The sequences' token ids alone take this much.
+    assert plan(large_model, *flags, "--mem", "64G", status=3)["minimum_bytes"] > 64 * GIB

@@ -64,7 +64,7 @@ def test_a_file_system_without_direct_reads(models, tmp_path, kind, fault):
 def test_a_read_error_while_streaming(model, share):
     head = gguf.GGUFReader(model).tensors[-1]
     wrapper = faulty_disk("reads-from", head.data_offset - 4096)
-    flags = (*prompt(3), *budget_between(model, share, "-c", 512))
+    flags = (*prompt(3), *budget_between(model, share))
     message = run(model, *flags, wrapper=wrapper, status=1).stderr
     assert f"cannot read {model}: Input/output error" in message
 

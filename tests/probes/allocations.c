@@ -1,5 +1,6 @@
 /* allocations MODEL BUDGET CACHE_TYPE: generates and scores, and prints how often the heap was used
- * while loading and afterwards. Asking the kernel for memory afterwards ends it with a failure. */
+ * while loading and afterwards. Asking the kernel for memory afterwards ends it with a failure, but
+ * for mapping the KV cache's pages on their first use. */
 #include "call_filter.h"
 #include "snug.h"
 
@@ -56,13 +57,9 @@ static void on_trap(int number) {
     _exit(finished ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-static bool trap_new_memory(void) {
-    static const uint32_t calls[] = {SYS_mmap, SYS_mremap, SYS_brk, SYS_clone};
-    bool trapped = signal(SIGSYS, on_trap) != SIG_ERR;
-    for (size_t i = 0; i < sizeof calls / sizeof calls[0]; i++) {
-        trapped = trapped && call_filter_add(calls[i], 0, BPF_JGE, 0, SECCOMP_RET_TRAP);
-    }
-    return trapped;
+static bool trap(uint32_t call) {
+    return signal(SIGSYS, on_trap) != SIG_ERR &&
+           call_filter_add(call, 0, BPF_JGE, 0, SECCOMP_RET_TRAP);
 }
 
 static bool use(snug_session *session, snug_error *error) {
@@ -89,6 +86,7 @@ int main(int count, char **arguments) {
     options.memory_bytes = strtoull(arguments[2], NULL, 10);
     options.cache_type_k = options.cache_type_v = arguments[3];
     options.context = 128;
+    options.spill = "none"; /* a page that goes to the disk gives its memory back */
     options.batch = 32;
     options.threads = 3;
     options.draft_tokens = 4;
@@ -105,11 +103,11 @@ int main(int count, char **arguments) {
     }
     printf("{\"streamed\": %d, \"loading\": %lu, ",
            snug_plan_describe(plan)->streamed_bytes_per_token > 0, atomic_load(&heap_calls));
-    if (!trap_new_memory()) {
+    if (!trap(SYS_mremap) || !trap(SYS_brk) || !trap(SYS_clone)) {
         return FILTERS_UNAVAILABLE;
     }
     heap_calls = 0;
-    if (!use(session, &error)) {
+    if (!use(session, &error) || !trap(SYS_mmap) || !use(session, &error)) {
         (void)fprintf(stderr, "%s\n", error.message);
         return error.status;
     }

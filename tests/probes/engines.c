@@ -123,6 +123,7 @@ static snug_status create_plan(Slot *slot) {
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
     options.context = (uint32_t)number("context");
     options.batch = (uint32_t)number("batch");
+    options.spill = number("no_spill") != 0 ? "none" : NULL;
     options.all_logits = number("all_logits") != 0;
     options.draft_model = named_slot("draft") != NULL ? named_slot("draft")->model : NULL;
     options.device_layers = (uint32_t)number("device_layers");
@@ -232,6 +233,9 @@ static snug_status inspect(Slot *slot) {
     answer("leased", use.leased_bytes);
     answer("cached", use.cached_tokens);
     answer("read", use.disk_read_bytes);
+    answer("weights", use.weight_bytes);
+    answer("spilled", use.spilled_bytes);
+    answer("read_back", use.spill_read_bytes);
     answer("state", snug_session_check(slot->session, NULL));
     answer("peak", snug_session_peak_bytes(slot->session));
     return SNUG_OK;

@@ -1,6 +1,6 @@
 /* Drives a session's jobs by lines on standard input, and answers each with a line of JSON.
  *
- * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS
+ * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS [SPILL]
  *   start NAME SCOPE MAX_TOKENS EXACT TEMPERATURE TOKEN...    step    end NAME */
 #include "snug.h"
 
@@ -59,8 +59,12 @@ static void step(snug_session *session, const Record *all) {
     const bool worked = snug_session_step(session);
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(session, &use);
-    printf("{\"worked\": %d, \"reserved\": %u, \"cached\": %u, \"jobs\": [", worked,
-           use.reserved_tokens, use.cached_tokens);
+    printf("{\"worked\": %d, \"reserved\": %u, \"cached\": %u, ", worked, use.reserved_tokens,
+           use.cached_tokens);
+    printf("\"in_memory\": %" PRIu64 ", \"room\": %" PRIu64 ", \"read_back\": %" PRIu64
+           ", \"jobs\": [",
+           use.cache_bytes, snug_plan_describe(snug_session_plan(session))->cache_bytes,
+           use.spill_read_bytes);
     const char *separator = "";
     for (int i = 0; i < NAMES; i++) {
         if (all[i].job != NULL) {
@@ -108,7 +112,7 @@ static void obey(snug_session *session, uint32_t vocabulary) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 7) {
+    if (argc != 7 && argc != 8) {
         return SNUG_BAD_USAGE;
     }
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
@@ -117,6 +121,7 @@ int main(int argc, char **argv) {
     options.sequences = (uint32_t)strtoul(argv[4], NULL, 10);
     options.cache_tokens = (uint32_t)strtoul(argv[5], NULL, 10);
     options.draft_tokens = (uint32_t)strtoul(argv[6], NULL, 10);
+    options.spill = argv[7];
     options.batch = 32;
     options.threads = 1;
     options.snapshots = true;

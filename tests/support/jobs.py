@@ -12,8 +12,18 @@ FRESH_SCOPES = itertools.count(1000)
 
 
 class Session:
-    def __init__(self, model, sequences=1, cache=0, draft=0, context=512, devices="none", env=None):
-        settings = [model, devices, context, sequences, cache, draft]
+    def __init__(
+        self,
+        model,
+        sequences=1,
+        cache=0,
+        draft=0,
+        context=512,
+        devices="none",
+        env=None,
+        spills=True,
+    ):
+        settings = [model, devices, context, sequences, cache, draft, *([] if spills else ["none"])]
         self.child = subprocess.Popen(
             [probe("jobs"), *map(str, settings)],
             stdin=subprocess.PIPE,

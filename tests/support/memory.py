@@ -7,12 +7,15 @@ import subprocess
 import cgroup
 import pytest
 
+from support import synthetic
 from support.program import SANITIZED, probe, snug
 
 MIB = 1 << 20
 GIB = 1 << 30
 KINDS = ["gguf", "safetensors", "gpt2", "gptq", "window"]
 FILTERS_UNAVAILABLE = 77
+LAYER_TOKEN_BYTES = 4096  # of write_cache_heavy
+NO_SPILL = ("--spill", "none")
 
 measures_memory = pytest.mark.skipif(SANITIZED, reason="a sanitizer takes memory of its own")
 
@@ -23,6 +26,12 @@ def token_ids(count, seed=0):
 
 def prompt(count, seed=0):
     return "--tokens", ",".join(map(str, token_ids(count, seed)))
+
+
+def write_cache_heavy(path, layers, seed=0):
+    """A model with few weights, of whose layers each takes 4 KiB of KV cache for a token."""
+    shape = synthetic.Shape(layers, 32, 32, 8, 8, vocabulary=288, context=4096, head=128)
+    return synthetic.write_gguf(path, shape, "Q8_0", seed)
 
 
 def budget(size):

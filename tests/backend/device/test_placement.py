@@ -321,3 +321,13 @@ def test_wrong_flags_are_explained(llama, replay, flags, words):
 def test_a_damaged_record_is_refused(llama, replay, change):
     message = replay(llama(), [card(GIB) | change], status=2)["error"]["message"]
     assert f'"{next(iter(change))}" is missing or wrong' in message
+
+
+def test_a_plan_says_what_context_a_fixed_cache_allows(llama, replay):
+    flags = llama(), [card(24 * GIB)], "-ngl", 33
+    plan = replay(*flags)
+    most = plan["largest_context"]
+    assert plan["context"] <= most < synthetic.SHAPES["8b"].context
+    (device,) = replay(*flags, "-c", most)["devices"]
+    assert device["cache_bytes"] >= 32 * 2 * CACHE_VALUES * most
+    assert not replay(*flags, "-c", most + 256, status=3)["fits"]
