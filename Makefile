@@ -100,9 +100,10 @@ test-devices: configure-tests ggml $(VENV)/test.installed
 test-threads: $(VENV)/test.installed
 	@$(MAKE) --no-print-directory configure-tests BUILD=$(BUILD)/threads \
 	    CMAKE_FLAGS='-DSNUG_SANITIZE=thread $(CMAKE_FLAGS)'
-	@$(call compile,$(BUILD)/threads) --target snug test_pool peak_of
+	@$(call compile,$(BUILD)/threads) --target snug test_pool peak_of server_shim
 	$(BUILD)/threads/tests/test_pool
-	SNUG_SANITIZED=1 SNUG_BUILD_DIR=$(BUILD)/threads $(VENV)/bin/pytest tests/engine/test_threads.py
+	SNUG_SANITIZED=1 SNUG_BUILD_DIR=$(BUILD)/threads $(VENV)/bin/pytest \
+	    tests/engine/test_threads.py tests/engine/test_soak.py
 
 fuzz: $(VENV)/test.installed
 	@tools/install-packages build fuzz

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.program import BUILD, ROOT, SANITIZED
 
-pytest_plugins = ["support.hub_user"]
+pytest_plugins = ["support.hub_user", "support.shim"]
 
 # Only the tests of devices use the device module, whether or not it has been built.
 os.environ["SNUG_GGML"] = ""

@@ -1,8 +1,5 @@
-import os
-
 import pytest
 from support import synthetic
-from support.program import probe
 from support.reciter import END, spelled_in_bytes, write_reciter
 from support.serving import serving
 
@@ -61,28 +58,3 @@ def scripted(tmp_path_factory):
     path = write_reciter(tmp_path_factory.mktemp("server") / "a.gguf", RECITALS, TEMPLATE, 1024)
     with serving(path, "-t", 1) as running:
         yield running
-
-
-@pytest.fixture(scope="session")
-def shim():
-    """The variables that preload shim.c."""
-    library = probe("libserver_shim.so")
-    assert library.exists()
-    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": "verify_asan_link_order=0"}
-
-
-class Clock:
-    """Lets time pass at once for a server that has `env`."""
-
-    def __init__(self, shim, path):
-        self.path = path
-        self.path.touch()
-        self.env = {**shim, "CLOCK_FILE": str(path)}
-
-    def advance(self, seconds):
-        os.truncate(self.path, self.path.stat().st_size + seconds)
-
-
-@pytest.fixture
-def clock(shim, tmp_path):
-    return Clock(shim, tmp_path / "clock")

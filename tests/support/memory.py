@@ -74,11 +74,18 @@ def ulimit(flag, size):
 
 
 @contextlib.contextmanager
-def capped(*sizes):
-    """The wrapper for a command in nested cgroups with these limits, the outermost first."""
+def capped_group(*sizes):
+    """The innermost of nested cgroups with these limits, the outermost first."""
     with contextlib.ExitStack() as cleanup:
         try:
             group = cleanup.enter_context(cgroup.nested_groups(*sizes))
         except OSError as cause:
             pytest.skip(f"cannot create a cgroup: {cause}")
+        yield group
+
+
+@contextlib.contextmanager
+def capped(*sizes):
+    """The wrapper for a command in such a group."""
+    with capped_group(*sizes) as group:
         yield cgroup.entering(group)

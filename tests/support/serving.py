@@ -165,7 +165,7 @@ def serving(model, *flags, env=None, program=SNUG, wrapper=(), status=0, **popen
                 assert line, notes
                 notes += line
             yield Server(process, int(found[1]), notes)
-            if wrapper:  # mpirun would give its ranks no time
+            if "mpirun" in wrapper:  # it would give its ranks no time
                 os.kill(process_of(process, 0), signal.SIGTERM)
             else:
                 process.send_signal(signal.SIGTERM)
