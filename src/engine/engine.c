@@ -148,6 +148,7 @@ static TenantLimits limits_for(const Tenant *tenant) {
         .machine_bytes = engine->governor.last.budget_bytes,
         .cache_bytes = lease_cache_limit(available, others + tenant->range.least_weights),
         .unmapped_bytes = size_sub(available - lease_cushion_bytes(available), others),
+        .other_bytes = others,
         .may_shed = engine->may_shed};
 }
 

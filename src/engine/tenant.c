@@ -75,9 +75,12 @@ static snug_status load_weights(Tenant *tenant, LeaseSplit split, TenantLimits l
     const Plan *plan = resized != NULL ? resized : tenant->plan;
     Runtime *runtime = tenant->runtime;
     /* At the floor, shedding would only make the same weights load again. */
-    lookout_arm(&tenant->lookout, &runtime->weights,
-                limits.may_shed && split.weights > tenant->range.least_weights &&
-                    is_worth_shedding(plan));
+    if (limits.may_shed && split.weights > tenant->range.least_weights && is_worth_shedding(plan)) {
+        const uint64_t own = size_min(unmapped_bytes(plan) + split.cache, limits.unmapped_bytes);
+        lookout_arm(&tenant->lookout, &runtime->weights, limits.other_bytes + own);
+    } else {
+        lookout_disarm(&tenant->lookout);
+    }
     const snug_status status = runtime_resize(runtime, plan, progress, error);
     if (status != SNUG_OK) {
         plan_free(resized);
@@ -150,7 +153,7 @@ void tenant_release_weights(Tenant *tenant) {
         tenant_unload(tenant);
         return;
     }
-    lookout_arm(&tenant->lookout, &tenant->runtime->weights, false);
+    lookout_disarm(&tenant->lookout);
     weight_store_unload(&tenant->runtime->weights);
     tenant->weight_room = 0;
     shrink_lease_to_use(tenant);

@@ -41,6 +41,7 @@ typedef struct TenantLimits {
     uint64_t machine_bytes;  /* what the process can have */
     uint64_t cache_bytes;    /* from lease_cache_limit */
     uint64_t unmapped_bytes; /* what leaves a cushion, if the tenant has owned weights */
+    uint64_t other_bytes;    /* the rest of the process, but for mapped weights */
     bool may_shed;
 } TenantLimits;
 

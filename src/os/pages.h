@@ -16,6 +16,8 @@ void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);
 /* Reads mapped pages from the disk now. Returns 0 or an errno value. */
 int os_pages_load(void *pages, uint64_t bytes);
+/* Makes allocated pages resident, and overwrites some of their bytes. */
+void os_pages_touch(void *memory, uint64_t bytes);
 /* Makes mapped pages the first that the kernel reclaims, unless another process maps them too. */
 void os_pages_mark_cold(void *pages, uint64_t bytes);
 /* Gives allocated pages back to the system. Their addresses stay valid, and read as zeros. */

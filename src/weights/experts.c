@@ -2,6 +2,7 @@
 #include "weights/store_parts.h"
 
 #include "os/file.h"
+#include "os/pages.h"
 #include "weights/rows.h"
 
 #include <string.h>
@@ -107,6 +108,8 @@ snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *err
     frequency_fill(&layer->policy, NULL);
     for (; slot < layer->policy.filled; slot++) {
         TRY(drain_loads(store, layer, store->transit.shape.slots - 1, error));
+        /* Otherwise the queued reads would take memory that no check has seen. */
+        os_pages_touch(layer_slot(layer, 0, slot), layer->slot_bytes[0]);
         TRY(store_check_shed(store, error));
         start_read(store, layer, layer->policy.occupants[slot], slot);
     }

@@ -362,7 +362,7 @@ snug_status weight_store_resize(WeightStore *store, const Plan *plan, const snug
 
     /* Under the lock, a call to shed either fails this resize or finds it finished. */
     os_mutex_lock(&store->shed_lock);
-    status = status == SNUG_OK ? store_check_shed(store, error) : status;
+    status = status == SNUG_OK ? store_fail_if_shed(store, error) : status;
     if (status != SNUG_OK) {
         unload(store);
     }

@@ -67,6 +67,9 @@ typedef struct WeightStore {
     OsMutex shed_lock; /* guards `resizing`, writes to `shed`, shedding and unloading */
     bool resizing;     /* a resize is changing the buffers */
     atomic_bool shed;
+    /* If set, a resize calls this after each small step. It may call weight_store_shed. */
+    void (*on_load_step)(void *user);
+    void *user;
 
     /* The fields from here on are all zeros while the store is unloaded. */
     const Plan *plan;

@@ -6,13 +6,20 @@
 #include "base/error.h"
 #include "weights/store.h"
 
-/* A resize calls this after each small step, so that it soon gives way to weight_store_shed. */
-static inline snug_status store_check_shed(const WeightStore *store, snug_error *error) {
+static inline snug_status store_fail_if_shed(const WeightStore *store, snug_error *error) {
     return weight_store_was_shed(store)
                ? FAIL(error, SNUG_NO_FIT,
                       "the machine ran short of memory while the weights were loading. Free some "
                       "memory, or lower --mem")
                : SNUG_OK;
+}
+
+/* A resize calls this after each small step, so that it soon gives way to weight_store_shed. */
+static inline snug_status store_check_shed(const WeightStore *store, snug_error *error) {
+    if (store->on_load_step != NULL) {
+        store->on_load_step(store->user);
+    }
+    return store_fail_if_shed(store, error);
 }
 
 static inline snug_status store_report_loaded(WeightStore *store, uint64_t bytes,

@@ -59,6 +59,12 @@ int os_pages_load(void *pages, uint64_t bytes) {
     return 0;
 }
 
+void os_pages_touch(void *memory, uint64_t bytes) {
+    for (uint64_t at = 0, step = os_page_bytes(); at < bytes; at += step) {
+        ((volatile uint8_t *)memory)[at] = 0;
+    }
+}
+
 void os_pages_mark_cold(void *pages, uint64_t bytes) {
     (void)madvise(pages, bytes, MADV_COLD);
 }
