@@ -58,7 +58,7 @@ static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
     const uint64_t context =
         size_max(size_min(baseline->context, USEFUL_CONTEXT), baseline->context / 2);
     return plan->fits && plan->fits_this_machine == baseline->fits_this_machine &&
-           plan->streamed_bytes_per_token <= streamed + streamed / 16 &&
+           plan->streamed_bytes_per_token <= streamed + streamed / 8 &&
            plan->context >= context - context / 8 &&
            device_layers(larger) >= device_layers(smallest);
 }
