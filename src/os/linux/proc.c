@@ -1,30 +1,49 @@
 #include "os/linux/proc.h"
 
 #include <ctype.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define LINE_BYTES (2 * OS_PATH_BYTES)
 #define SHORT_LINE_BYTES 128
 
-static FILE *open_in(const char *folder, const char *name) {
+/* The machine is sampled while passes run, and stdio would allocate from the heap for each file. */
+typedef struct LineReader {
+    int file;
+    size_t next, end;
+    char buffer[4096];
+} LineReader;
+
+static bool open_in(LineReader *reader, const char *folder, const char *name) {
     char path[OS_PATH_BYTES];
     const int length = snprintf(path, sizeof path, "%s/%s", folder, name);
-    return length < (int)sizeof path ? fopen(path, "re") : NULL;
+    reader->file = length < (int)sizeof path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    reader->next = reader->end = 0;
+    return reader->file >= 0;
+}
+
+static int next_byte(LineReader *reader) {
+    if (reader->next == reader->end) {
+        const ssize_t got = read(reader->file, reader->buffer, sizeof reader->buffer);
+        reader->next = 0;
+        reader->end = got > 0 ? (size_t)got : 0;
+    }
+    return reader->next < reader->end ? (unsigned char)reader->buffer[reader->next++] : EOF;
 }
 
 /* Reads a line without its newline. A line that is too long, such as an overlay mount's, is cut. */
-static bool next_line(FILE *stream, char *line, size_t capacity) {
-    if (!fgets(line, (int)capacity, stream)) {
-        return false;
-    }
-    const size_t length = strcspn(line, "\n");
-    for (int byte = (unsigned char)line[length]; byte != '\n' && byte != EOF;) {
-        byte = fgetc(stream);
+static bool next_line(LineReader *reader, char *line, size_t capacity) {
+    size_t length = 0;
+    int byte;
+    while ((byte = next_byte(reader)) != '\n' && byte != EOF) {
+        line[length] = (char)byte;
+        length += length + 1 < capacity;
     }
     line[length] = '\0';
-    return true;
+    return byte != EOF || length > 0;
 }
 
 static uint64_t parse_number(const char *text, uint64_t fallback) {
@@ -40,15 +59,15 @@ static uint64_t parse_number(const char *text, uint64_t fallback) {
 /* Reads the first line that starts with `key`. */
 static bool find_line(const char *folder, const char *name, const char *key, char *line,
                       size_t capacity) {
-    FILE *stream = open_in(folder, name);
-    if (!stream) {
+    LineReader reader;
+    if (!open_in(&reader, folder, name)) {
         return false;
     }
     bool found = false;
-    while (!found && next_line(stream, line, capacity)) {
+    while (!found && next_line(&reader, line, capacity)) {
         found = strncmp(line, key, strlen(key)) == 0;
     }
-    (void)fclose(stream);
+    (void)close(reader.file);
     return found;
 }
 
@@ -81,13 +100,13 @@ static bool list_has(char *list, const char *word) {
 /* Writes the path of this process's cgroup for `controller`, and returns the hierarchy's version,
  * or 0 if there is none. If both versions are listed, version 1 has the controller. */
 static int read_membership(const char *root, const char *controller, char path[OS_PATH_BYTES]) {
-    FILE *stream = open_in(root, "proc/self/cgroup");
-    if (!stream) {
+    LineReader reader;
+    if (!open_in(&reader, root, "proc/self/cgroup")) {
         return 0;
     }
     int version = 0;
     char line[OS_PATH_BYTES];
-    while (version != 1 && next_line(stream, line, sizeof line)) {
+    while (version != 1 && next_line(&reader, line, sizeof line)) {
         char *rest = line;
         strsep(&rest, ":");
         char *controllers = strsep(&rest, ":");
@@ -97,7 +116,7 @@ static int read_membership(const char *root, const char *controller, char path[O
             memcpy(path, rest, strlen(rest) + 1);
         }
     }
-    (void)fclose(stream);
+    (void)close(reader.file);
     return version;
 }
 
@@ -158,8 +177,8 @@ static const char *path_below(const char *path, const char *top) {
 bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup) {
     char path[OS_PATH_BYTES];
     cgroup->version = read_membership(root, controller, path);
-    FILE *stream = cgroup->version ? open_in(root, "proc/self/mountinfo") : NULL;
-    if (!stream) {
+    LineReader reader;
+    if (!cgroup->version || !open_in(&reader, root, "proc/self/mountinfo")) {
         return false;
     }
     /* The last mount that holds this process's cgroup wins, since it may cover an earlier one. If
@@ -168,7 +187,7 @@ bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup) {
     bool found = false, exact = false;
     char line[LINE_BYTES];
     CgroupMount mount;
-    while (next_line(stream, line, sizeof line)) {
+    while (next_line(&reader, line, sizeof line)) {
         if (!parse_mount(line, cgroup->version, controller, &mount)) {
             continue;
         }
@@ -180,7 +199,7 @@ bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup) {
                              below ? below : "") < (int)sizeof cgroup->folder;
         }
     }
-    (void)fclose(stream);
+    (void)close(reader.file);
     return found;
 }
 
