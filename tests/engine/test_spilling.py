@@ -28,7 +28,7 @@ from support.serving import TEXT, least_budget, read_response, serving
 
 IS_SLOW = "SNUG_SLOW_TESTS" in os.environ
 # The first is over a segment of 512 tokens, and ends within a page, where the answer goes on.
-TOKENS, MOST_TOKENS = (4030, 8000) if IS_SLOW else (570, 1900)
+TOKENS, MOST_TOKENS = (4030, 8000) if IS_SLOW else (570, 2000)
 QUANTISED = "-ctk", "q8_0", "-ctv", "q4_0"
 CASES = {kind: (kind, ()) for kind in ("dense", "window", "hybrid", "shared", "experts")}
 CASES["quantised"] = "dense", QUANTISED
@@ -63,7 +63,7 @@ def test_a_spilled_cache_gives_the_logits_of_an_ample_budget(hungry, tmp_path, c
 
 @measures_memory
 def test_a_cache_of_several_budgets_is_written_once(hungry, tmp_path):
-    model, flags = hungry("dense"), ("-b", 64)
+    model, flags = hungry("dense"), ("-b", 64, "-t", 2)
     floor, cache_bytes = floor_of(model, *flags), MOST_TOKENS * TOKEN_BYTES
     assert cache_bytes > 3 * floor
     report, logits = answer(model, MOST_TOKENS, *flags, *budget(floor), "--spill", tmp_path)
