@@ -80,6 +80,17 @@ def test_run_reports_what_it_spilled(wide, tight, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("typed", ["~/kept", "kept"])
+def test_the_prompt_cache_takes_a_path_as_a_shell_would(model, tmp_path, monkeypatch, typed):
+    monkeypatch.chdir(tmp_path if typed == "kept" else "/")
+    flags = (*prompt(200), "-n", 2, f"--prompt-cache={typed}", "--prompt-cache-size", "64M")
+    home = {"HOME": tmp_path if typed != "kept" else "/nowhere"}
+    first, second = (run(model, *flags, env=home).json() for _ in range(2))
+    assert first["cached_tokens"] == 0 and 128 <= second["cached_tokens"] < 200
+    assert first["tokens"] == second["tokens"]
+    assert any((tmp_path / "kept").iterdir())
+
+
 def test_token_ids_on_standard_input(model):
     ids = token_ids(20)
     report = run(model, "--tokens", "-", "-n", 1, stdin=json.dumps(ids) + "\n").json()
