@@ -776,6 +776,7 @@ typedef struct snug_session_use {
     uint64_t budget_bytes, allowed_bytes;
     uint32_t shrinks, regrowths; /* how often the session has followed the machine */
     uint32_t paused_jobs;        /* of `jobs`, those that wait for memory */
+    uint64_t peak_bytes; /* the plan's, or more once the session has grown beyond its plan */
 } snug_session_use;
 #define SNUG_SESSION_USE_INIT                                                                      \
     { .struct_size = sizeof(snug_session_use) }

@@ -114,6 +114,9 @@ void snug_session_read_use(const snug_session *session, snug_session_use *use) {
                             .paused_jobs = trouble_paused_jobs(session)};
     /* The governor starts from the plan's peak, which may lie below the budget. */
     now.budget_bytes = size_max(session->plan->info.budget_bytes, governor->highest_bytes);
+    now.peak_bytes = governor->highest_bytes > governor->first_bytes
+                         ? governor->highest_bytes
+                         : session->plan->info.peak_bytes;
     now.allowed_bytes = governor->allowed_bytes < governor->highest_bytes ? governor->allowed_bytes
                                                                           : now.budget_bytes;
     for (uint32_t i = 0; i < session->tenant_count; i++) {

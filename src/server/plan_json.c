@@ -133,11 +133,8 @@ void plan_json_write_session(JsonWriter *out, snug_session *session) {
     const snug_plan *plan = snug_session_plan(session);
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(session, &use);
-    /* A default budget rises when the machine has more to give, and then it is the only ceiling. */
-    const snug_plan_info *info = snug_plan_describe(plan);
-    const bool has_risen = use.budget_bytes > info->budget_bytes;
-    json_write_count(out, "budget_bytes", has_risen ? use.budget_bytes : info->budget_bytes);
-    json_write_count(out, "planned_peak_bytes", has_risen ? use.budget_bytes : info->peak_bytes);
+    WRITE_COUNT(out, &use, budget_bytes);
+    json_write_count(out, "planned_peak_bytes", use.peak_bytes);
     json_write_count(out, "measured_peak_bytes", snug_session_peak_bytes(session));
     WRITE_COUNT(out, &use, spill_written_bytes);
     WRITE_COUNT(out, &use, spill_read_bytes);

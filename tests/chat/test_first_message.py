@@ -17,7 +17,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def streamed(tmp_path_factory):
-    """Its weights do not fit, so the planner keeps the context as short as it may."""
+    """Its weights do not fit, and the trained context is on offer all the same."""
     folder = tmp_path_factory.mktemp("streamed")
     (folder / "t.jinja").write_text(TEMPLATE)
     shape = synthetic.Shape(1, 256, 256, 2, 1, 65536, 8192)
@@ -37,7 +37,7 @@ def test_the_context_holds_the_first_prompt(streamed, tmp_path, source):
     }[source]
     model, *template = streamed
     flags = (*template, *budget((56 if SANITIZED else 40) * MIB), "-n", 2, "-t", 1)
-    assert plan(model, "--for", "chat", *flags)["context"] < len(TEXT)
+    assert plan(model, "--for", "chat", *flags)["context"] == 8192
     planned = plan(model, "--for", "chat", *flags, *given, stdin=lines)
     done = assert_promise_kept(snug("chat", model, *flags, *given, "--json", stdin=lines))
     assert done["answers"][0]["prompt_tokens"] > len(TEXT)

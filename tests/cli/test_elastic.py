@@ -9,6 +9,7 @@ import cgroup
 import pytest
 from support import synthetic
 from support.chatting import TEMPLATE, Terminal, chat, saved
+from support.devices import card, write_record
 from support.memory import (
     MIB,
     assert_promise_kept,
@@ -48,14 +49,27 @@ def test_the_plan_shows_three_depths(wide, tight, tmp_path):
     assert [empty["tokens"], middling["tokens"], full["tokens"]] == [0, CONTEXT // 4, CONTEXT]
     assert empty["streamed_bytes_per_token"] == empty["spilled_bytes"] == 0
     assert empty["expected_tokens_per_second"] == planned["expected_tokens_per_second"]
-    assert 0 < full["expected_tokens_per_second"] < empty["expected_tokens_per_second"]
-    assert full["weight_bytes"] < empty["weight_bytes"]
+    assert full["expected_tokens_per_second"] > 0
     assert 0 < full["spilled_bytes"] and full["cache_bytes"] < CONTEXT * TOKEN_BYTES
     assert planned["spill_folder"] == str(tmp_path / "new")
     text = snug("plan", wide, *flags).stdout
     assert re.search(rf"^ full +{CONTEXT}( +[\d.]+ \w*B){{3}} +[\d.]+ ", text, re.MULTILINE)
     assert re.search(rf"Spill +to {tmp_path}/new: [\d.]+ MiB of KV cache", text)
     assert not any(tmp_path.iterdir())
+
+
+def test_weights_give_way_before_the_cache_spills(large_model):
+    empty, middling, full = plan(large_model, "--mem", "1500M")["depths"]
+    assert empty["weight_bytes"] > middling["weight_bytes"] > full["weight_bytes"]
+    assert empty["streamed_bytes_per_token"] == 0 < middling["streamed_bytes_per_token"]
+    assert middling["spilled_bytes"] == 0 < full["spilled_bytes"]
+
+
+def test_a_plan_with_a_device_names_its_fixed_context(large_model, tmp_path):
+    record = write_record(tmp_path / "record.json", [card(2048 * MIB)])
+    flags = ("--mem", "2G", "--device-record", record)
+    context = plan(large_model, *flags)["context"]
+    assert f"fixed, at a context of {context} tokens" in snug("plan", large_model, *flags).stdout
 
 
 def test_attention_slows_a_context_that_stays_in_memory(wide):

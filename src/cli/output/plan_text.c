@@ -119,8 +119,8 @@ static void print_device(const snug_device_plan *device) {
 static void print_speed(const snug_speed *speed) {
     char disk[96] = "";
     if (speed->disk_bytes_per_second > 0) {
-        snprintf(disk, sizeof disk, ", with the disk %s %s/s",
-                 speed->disk_assumed ? "assumed to read" : "reading",
+        snprintf(disk, sizeof disk, "; the disk %s %s/s",
+                 speed->disk_assumed ? "is assumed to read" : "reads",
                  figure_bytes((uint64_t)speed->disk_bytes_per_second).text);
     }
     terminal_row("Speed", "about %s at first%s", figure_speed(speed->tokens_per_second).text, disk);
