@@ -33,16 +33,9 @@ bool hub_env_offline(void) {
 }
 
 LongText hub_env_expand(const char *path, const char *suffix) {
-    if (path[0] != '~' || (path[1] != '/' && path[1] != '\0')) {
-        return text_format("%s%s", path, suffix);
-    }
-    /* A service or a cron job may have no HOME. */
-    LongText account_home;
-    const char *home = hub_env_get("HOME");
-    if (!home && os_path_account_home(account_home.text, sizeof account_home.text)) {
-        home = account_home.text;
-    }
-    return home ? text_format("%s%s%s", home, path + 1, suffix) : (LongText){""};
+    char expanded[OS_PATH_BYTES];
+    return os_path_expand_home(path, expanded) ? text_format("%s%s", expanded, suffix)
+                                               : (LongText){""};
 }
 
 static LongText in_hub_home(const char *suffix) {

@@ -114,8 +114,9 @@ uint64_t os_path_file_bytes(const char *path);
 int os_path_resolve(const char *path, char resolved[OS_PATH_BYTES]);
 /* False if `path` is not a symbolic link, or its target does not fit. */
 bool os_path_read_link(const char *path, char *target, size_t capacity);
-/* Finds the user's home folder in the system's list of accounts. */
-bool os_path_account_home(char *path, size_t capacity);
+/* Copies a path, with the user's home folder for a leading ~. False if that folder is unknown or
+ * the result is too long. */
+bool os_path_expand_home(const char *path, char expanded[OS_PATH_BYTES]);
 /* The bytes that an unprivileged user may still write to the disk that holds `path`. */
 int os_path_free_bytes(const char *path, uint64_t *bytes);
 

@@ -2,7 +2,6 @@
 #ifndef SNUG_CLI_ARGS_ARGS_H
 #define SNUG_CLI_ARGS_ARGS_H
 
-#include "base/text_view.h"
 #include "cli/args/options.h"
 
 typedef struct CliFlag CliFlag;
@@ -27,10 +26,6 @@ FlagParser flag_parse_switch, flag_parse_text, flag_parse_integer, flag_parse_co
     flag_parse_real, flag_parse_size, flag_parse_choice, flag_parse_stop, flag_parse_sizes,
     flag_parse_budgets, flag_parse_split, flag_parse_layers, flag_parse_folder,
     flag_parse_disk_size;
-
-/* Copies a path and expands a leading ~, which a shell leaves alone in quotes and after "--flag=".
- * Returns false if the path is empty or too long, or needs a home folder that is unknown. */
-bool path_expand_home(TextView typed, char path[OS_PATH_BYTES]);
 
 /* Part of a string. Its length is an int, to suit printf's "%.*s". */
 typedef struct Word {

@@ -1,4 +1,5 @@
 /* The completion scripts for bash, zsh and fish. */
+#include "base/text_view.h"
 #include "cli/args/args.h"
 
 #include <ctype.h>

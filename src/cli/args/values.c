@@ -31,23 +31,10 @@ const char *flag_parse_text(const CliFlag *flag, const char *text, void *field) 
     return NULL;
 }
 
-bool path_expand_home(TextView typed, char path[OS_PATH_BYTES]) {
-    if (typed.length == 0 || typed.length >= OS_PATH_BYTES) {
-        return false;
-    }
-    const bool is_at_home = typed.data[0] == '~' && (typed.length == 1 || typed.data[1] == '/');
-    char account[OS_PATH_BYTES];
-    const char *home = is_at_home ? getenv("HOME") : "";
-    if (is_at_home && (!home || !*home)) {
-        home = os_path_account_home(account, sizeof account) ? account : NULL;
-    }
-    return home && snprintf(path, OS_PATH_BYTES, "%s%.*s", home, (int)typed.length - is_at_home,
-                            typed.data + is_at_home) < OS_PATH_BYTES;
-}
-
+/* A shell leaves the ~ alone in --flag=~/folder. */
 const char *flag_parse_folder(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
-    return path_expand_home(text_of(text), field) ? NULL : "the path of a folder";
+    return *text && os_path_expand_home(text, field) ? NULL : "the path of a folder";
 }
 
 const char *flag_parse_integer(const CliFlag *flag, const char *text, void *field) {

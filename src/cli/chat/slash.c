@@ -1,7 +1,6 @@
 /* The commands of `snug chat` that start with a slash. */
 #include "base/size.h"
 #include "base/text_view.h"
-#include "cli/args/args.h"
 #include "cli/chat/chat.h"
 
 #include <stdio.h>
@@ -62,7 +61,10 @@ static snug_status expand_path(const char *typed, char path[OS_PATH_BYTES], snug
     if (name.length >= 2 && (*typed == '"' || *typed == '\'') && typed[name.length - 1] == *typed) {
         name = text_slice(name, 1, name.length - 1);
     }
-    return path_expand_home(name, path)
+    char unquoted[OS_PATH_BYTES];
+    snprintf(unquoted, sizeof unquoted, "%.*s", (int)size_min(name.length, sizeof unquoted),
+             name.data);
+    return name.length > 0 && name.length < sizeof unquoted && os_path_expand_home(unquoted, path)
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_USAGE, "name a file, such as chat.json");
 }

@@ -185,11 +185,20 @@ bool os_path_read_link(const char *path, char *target, size_t capacity) {
     return fits;
 }
 
-bool os_path_account_home(char *path, size_t capacity) {
+bool os_path_expand_home(const char *path, char expanded[OS_PATH_BYTES]) {
+    const bool is_at_home = path[0] == '~' && (path[1] == '/' || path[1] == '\0');
+    const char *home = is_at_home ? getenv("HOME") : "";
     char strings[ACCOUNT_BYTES];
     struct passwd account, *found;
-    return getpwuid_r(getuid(), &account, strings, sizeof strings, &found) == 0 && found &&
-           account.pw_dir[0] && (size_t)snprintf(path, capacity, "%s", account.pw_dir) < capacity;
+    /* A service or a cron job may have no HOME. */
+    if (is_at_home && (home == NULL || home[0] == '\0')) {
+        if (getpwuid_r(getuid(), &account, strings, sizeof strings, &found) != 0 || found == NULL ||
+            account.pw_dir[0] == '\0') {
+            return false;
+        }
+        home = account.pw_dir;
+    }
+    return snprintf(expanded, OS_PATH_BYTES, "%s%s", home, path + is_at_home) < OS_PATH_BYTES;
 }
 
 int os_path_free_bytes(const char *path, uint64_t *bytes) {
