@@ -22,7 +22,7 @@ from pathlib import Path
 import pytest
 from support.hungry import WRITERS
 from support.memory import MIB, budget
-from support.neighbours import SimulatedMachine, capped_machine
+from support.neighbours import SimulatedMachine, capped_machine, wait_until
 from support.program import SANITIZED, SNUG
 from support.serving import TEXT, has_data, least_budget, read_response, serving
 
@@ -253,6 +253,10 @@ def test_soak(hungry, clock, tmp_path, seed, kind, place):
             soak = Soak(server, requests, expected)
             run_events(soak, rng, tmp_path, clock, neighbour)
             server.wait_for(requests_running=0, requests_waiting=0)
+            if place == "simulated":  # proves that the server sees these neighbours
+                with machine.leaving_only(floor // 2):
+                    wait_until(lambda: server.state()["use"]["shrinks_total"], "it shrinks")
+                clock.advance(31)
             for index in range(len(requests)):
                 soak.check(index, {})
             use = server.wait_for(requests_running=0, requests_paused=0, cache_reserved_tokens=0)

@@ -11,8 +11,8 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -76,10 +76,16 @@ ssize_t pwrite64(int descriptor, const void *data, size_t bytes, off_t offset) {
     return next(descriptor, data, bytes, offset);
 }
 
-FILE *fopen64(const char *path, const char *mode) {
+int open64(const char *path, int flags, ...) {
+    va_list rest;
+    va_start(rest, flags);
+    const bool creates = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
+    const mode_t mode = creates ? va_arg(rest, mode_t) : 0;
+    va_end(rest);
     const char *meminfo = getenv("MEMINFO_FILE");
-    FIND_NEXT(fopen64);
-    return next(meminfo != NULL && strcmp(path, "/proc/meminfo") == 0 ? meminfo : path, mode);
+    FIND_NEXT(open64);
+    return next(meminfo != NULL && strcmp(path, "/proc/meminfo") == 0 ? meminfo : path, flags,
+                mode);
 }
 
 int fallocate64(int descriptor, int mode, off_t offset, off_t bytes) {
