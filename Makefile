@@ -103,7 +103,7 @@ test-threads: $(VENV)/test.installed
 	@$(call compile,$(BUILD)/threads) --target snug test_pool peak_of server_shim
 	$(BUILD)/threads/tests/test_pool
 	SNUG_SANITIZED=1 SNUG_BUILD_DIR=$(BUILD)/threads $(VENV)/bin/pytest \
-	    tests/engine/test_threads.py tests/engine/test_soak.py
+	    tests/engine/test_threads.py tests/engine/test_shedding.py tests/engine/test_soak.py
 
 fuzz: $(VENV)/test.installed
 	@tools/install-packages build fuzz

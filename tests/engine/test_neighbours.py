@@ -1,4 +1,4 @@
-"""Snug beside other programs that want the same memory, in a cgroup with default flags."""
+"""Snug beside other programs that want the same memory."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor

@@ -71,10 +71,17 @@ def make_requests(rng):
     ]
 
 
-def choose_flags(rng, kind):
+def choose_flags(rng, seed, model, folder):
     flags = "-t", 2, "-np", rng.choice([2, 3, 4]), "-b", rng.choice([48, 64, 128])
     flags += rng.choice([(), (), ("--draft", 3)])
-    if kind.startswith("large"):  # their budgets would hold all of the KV cache
+    flags += "--spill", "none" if seed % 4 == 3 else folder
+    is_large = model.name.startswith("large")
+    if seed % 4 == 2:
+        flags += "--prompt-cache", folder / "prompts"
+    elif seed % 4 == 1 and not is_large:
+        flags += "-md", model
+    # The budgets of the large models would hold all of the KV cache.
+    if is_large or "none" in flags:
         flags += ("-c", CONTEXT, "--cache-tokens", CONTEXT)
     return flags
 
@@ -236,7 +243,7 @@ def print_notes(server):
 def test_soak(hungry, clock, tmp_path, seed, kind, place):
     rng = random.Random(f"{seed} {kind} {place}")
     model, requests = hungry(kind), make_requests(rng)
-    flags = *choose_flags(rng, kind), *PATIENT, "--spill", tmp_path
+    flags = *choose_flags(rng, seed, model, tmp_path), *PATIENT
     floor = least_budget(model, *flags) + (8 * MIB if SANITIZED else 0)
     size = 120 * MIB if kind.startswith("large") else floor + rng.choice([0, 3, 8]) * MIB
     with machine_with_neighbours(rng, place, kind, model, floor, tmp_path) as (machine, neighbour):
@@ -260,5 +267,6 @@ def test_soak(hungry, clock, tmp_path, seed, kind, place):
             for index in range(len(requests)):
                 soak.check(index, {})
             use = server.wait_for(requests_running=0, requests_paused=0, cache_reserved_tokens=0)
-            assert server.get("/health").status == 200 and use["spill_written_bytes_total"] > 0
+            assert server.get("/health").status == 200
+            assert (use["spill_written_bytes_total"] > 0) == ("none" not in flags)
             print(*flags, *budget(size), dict(soak.outcomes))

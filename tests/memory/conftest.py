@@ -4,37 +4,10 @@ import dataclasses
 import functools
 import json
 
-import numpy as np
 import pytest
 from support import packing, synthetic
 
 SHAPE = synthetic.Shape(4, 512, 1536, 8, 4, 2000, 8192)
-
-
-def write_gpt2(folder, layers=2, width=512, vocabulary=2000, positions=1024):
-    """Its matrices are stored transposed."""
-    rng = np.random.default_rng(0)
-
-    def matrix(rows, columns):
-        return rng.standard_normal((rows, columns), np.float32) * np.float32(width**-0.5)
-
-    tensors = {"wte.weight": matrix(vocabulary, width), "wpe.weight": matrix(positions, width)}
-    modules = {"ln_f": (width,)}
-    for layer in range(layers):
-        modules |= {
-            f"h.{layer}.ln_1": (width,),
-            f"h.{layer}.attn.c_attn": (width, 3 * width),
-            f"h.{layer}.attn.c_proj": (width, width),
-            f"h.{layer}.ln_2": (width,),
-            f"h.{layer}.mlp.c_fc": (width, 4 * width),
-            f"h.{layer}.mlp.c_proj": (4 * width, width),
-        }
-    for name, size in modules.items():
-        tensors[f"{name}.weight"] = matrix(*size) if len(size) == 2 else np.ones(size, np.float32)
-        tensors[f"{name}.bias"] = matrix(1, size[-1])[0]
-    config = {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": 8}
-    config |= {"vocab_size": vocabulary, "n_positions": positions}
-    return packing.write_folder(folder, config, tensors)
 
 
 def write_gptq(folder):
@@ -61,7 +34,7 @@ def models(tmp_path_factory):
             folder / "model.gguf", dataclasses.replace(SHAPE, layers=10), "Q4_K_M"
         ),
         "safetensors": lambda folder: synthetic.write_folder(folder, SHAPE),
-        "gpt2": write_gpt2,
+        "gpt2": packing.write_gpt2,
         "gptq": write_gptq,
         "window": write_windowed,
     }

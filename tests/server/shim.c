@@ -6,6 +6,7 @@
  *   BAD_SPILL_READS_FILE   reads of nameless files fail while this one exists
  *   BAD_SPILL_READ_FILE    the same, but the read that fails removes this file
  *   BAD_SPILL_WRITES_FILE  writes to nameless files fail while this one exists
+ *   STALLED_READS_FILE     a read that finds this file gives it a size, and waits until it is gone
  *   MEMINFO_FILE           is opened in place of /proc/meminfo
  */
 #include <dlfcn.h>
@@ -42,6 +43,13 @@ static bool spill_read_fails(int descriptor) {
            (file_exists("BAD_SPILL_READS_FILE") || (once != NULL && unlink(once) == 0));
 }
 
+static void stall_if_asked(void) {
+    const char *path = getenv("STALLED_READS_FILE");
+    while (path != NULL && truncate(path, 1) == 0) {
+        usleep(1000);
+    }
+}
+
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's parameter names are
  * reserved. */
 int clock_gettime(clockid_t kind, struct timespec *now) {
@@ -63,6 +71,7 @@ ssize_t pread64(int descriptor, void *out, size_t bytes, off_t offset) {
         errno = EIO;
         return -1;
     }
+    stall_if_asked();
     FIND_NEXT(pread64);
     return next(descriptor, out, bytes, offset);
 }
