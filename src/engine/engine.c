@@ -175,7 +175,8 @@ typedef enum Eviction {
     EVICT_IDLE_PAGES,
     EVICT_IDLE_TENANTS,
     EVICT_RUNNING_WEIGHTS,
-    EVICT_RUNNING_PAGES
+    EVICT_RUNNING_PAGES,
+    EVICT_SUSPENDED_TENANTS /* they hold only tables, without which their pages on disk are lost */
 } Eviction;
 
 /* Shrinks the leases of models that grew for a passing need, such as tokenizing a long text. */
@@ -201,9 +202,15 @@ static uint64_t reachable_bytes(const snug_engine *engine) {
 }
 
 static bool can_give_way(const Tenant *tenant, Eviction kind) {
-    const bool needs_weights = kind != EVICT_IDLE_PAGES && kind != EVICT_IDLE_TENANTS;
-    return !tenant->has_given_way && is_idle(tenant) == (kind < EVICT_RUNNING_WEIGHTS) &&
-           (needs_weights ? tenant->weight_room > 0 : tenant->runtime != NULL);
+    const bool wants_running = kind == EVICT_RUNNING_WEIGHTS || kind == EVICT_RUNNING_PAGES;
+    const PageStore *pages = tenant_pages(tenant);
+    if (tenant->has_given_way || pages == NULL || is_idle(tenant) == wants_running) {
+        return false;
+    }
+    if (kind == EVICT_IDLE_TENANTS) {
+        return pages->resident_bytes > 0 || pages->spilled_bytes == 0;
+    }
+    return tenant->weight_room > 0 || (kind != EVICT_IDLE_WEIGHTS && !wants_running);
 }
 
 static Tenant *least_recently_used(const snug_engine *engine, Eviction kind) {
@@ -225,8 +232,8 @@ static void give_way(Tenant *tenant, Eviction kind, uint64_t missing) {
                                                                   tenant_wanted_cache_bytes(tenant);
     snug_error cause;
     if (kind == EVICT_IDLE_PAGES) {
-        tenant_spill_cache(tenant);
-    } else if (kind == EVICT_IDLE_TENANTS) {
+        tenant_suspend(tenant);
+    } else if (kind == EVICT_IDLE_TENANTS || kind == EVICT_SUSPENDED_TENANTS) {
         tenant_unload(tenant);
     } else if (kind != EVICT_IDLE_WEIGHTS) {
         /* If the weights cannot be read again, the tenant's next pass tries that itself. */
@@ -267,7 +274,7 @@ bool engine_make_room(snug_engine *engine, uint64_t bytes) {
         return false;
     }
     if (missing_bytes(engine, bytes) > 0) {
-        evict(engine, NULL, EVICT_RUNNING_PAGES, bytes);
+        evict(engine, NULL, EVICT_SUSPENDED_TENANTS, bytes);
         os_trim_heap();
     }
     return free_bytes(engine) >= bytes;
@@ -335,7 +342,7 @@ static void claim_room(Tenant *tenant) {
         uint64_t bytes;
     } claims[] = {{EVICT_IDLE_TENANTS, range->full_weights + size_max(wanted, least)},
                   {EVICT_RUNNING_WEIGHTS, range->least_weights + wanted},
-                  {EVICT_RUNNING_PAGES, range->least_weights + least}};
+                  {EVICT_SUSPENDED_TENANTS, range->least_weights + least}};
     for (size_t i = 0; i < COUNT_OF(claims); i++) {
         if (claims[i].bytes > lease) {
             evict(tenant->engine, tenant, claims[i].last, claims[i].bytes - lease);

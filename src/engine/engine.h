@@ -4,8 +4,9 @@
  *
  * A lease grows with its KV cache, and the engine's part of the budget shrinks when the machine's
  * free memory does. Tenants then give way in this order, the least recently used first: the weights
- * of idle ones, their KV caches, the weights of running ones, and their pages. This happens between
- * forward passes, or between two ops after weights were shed, and never changes a logit. */
+ * of idle ones, their scratch and KV caches, the weights of running ones, their pages, and last the
+ * tables of idle ones whose pages are on the disk. This happens between forward passes, or between
+ * two ops after weights were shed, and never changes a logit. */
 #ifndef SNUG_ENGINE_ENGINE_H
 #define SNUG_ENGINE_ENGINE_H
 

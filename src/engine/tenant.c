@@ -159,11 +159,16 @@ void tenant_release_weights(Tenant *tenant) {
     shrink_lease_to_use(tenant);
 }
 
-void tenant_spill_cache(Tenant *tenant) {
+void tenant_suspend(Tenant *tenant) {
+    tenant_release_weights(tenant);
+    if (tenant->runtime == NULL) {
+        return;
+    }
+    runtime_release_scratch(tenant->runtime);
     if (tenant_pages(tenant)->spill_folder != NULL) {
         page_store_set_room(tenant_pages(tenant), 0);
-        shrink_lease_to_use(tenant);
     }
+    shrink_lease_to_use(tenant);
 }
 
 void tenant_unload(Tenant *tenant) {

@@ -73,8 +73,8 @@ snug_status tenant_fit(Tenant *tenant, uint64_t bytes, TenantLimits limits,
                        const snug_progress *progress, snug_error *error);
 /* Frees the weights and keeps the KV cache, unless the tenant uses devices and must unload. */
 void tenant_release_weights(Tenant *tenant);
-/* Moves the KV cache of a tenant without weights to the disk, as far as it can. */
-void tenant_spill_cache(Tenant *tenant);
+/* Also frees the scratch, and moves the KV cache to the disk as far as it can. */
+void tenant_suspend(Tenant *tenant);
 /* Frees a tenant's weights and KV cache, and gives its whole lease back to the engine. */
 void tenant_unload(Tenant *tenant);
 

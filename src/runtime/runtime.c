@@ -16,16 +16,34 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
                             plan->memory.regions[REGION_THREAD_SCRATCH] / plan->request.threads};
     weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
     runtime->plan = plan;
-    TRY(kv_cache_init(&runtime->cache, ledger, plan, reader, error));
+    return kv_cache_init(&runtime->cache, ledger, plan, reader, error);
+}
+
+void runtime_release_scratch(Runtime *runtime) {
+    CpuBackend *cpu = &runtime->cpu;
+    ledger_free(runtime->devices == NULL ? runtime->activations : NULL);
+    ledger_free(cpu->shared_scratch);
+    ledger_free(cpu->thread_scratch);
+    runtime->activations = cpu->shared_scratch = cpu->thread_scratch = NULL;
+    runtime->has_scratch = false;
+}
+
+static snug_status allocate_scratch(Runtime *runtime, const Plan *plan, snug_error *error) {
+    Ledger *ledger = runtime->cache.store.ledger;
+    CpuBackend *cpu = &runtime->cpu;
+    runtime_release_scratch(runtime); /* an earlier try may have got a part of it */
     if (!plan_uses_devices(plan)) {
         TRY(region_alloc(ledger, plan, REGION_ACTIVATIONS, &runtime->activations, error));
     }
     TRY(region_alloc(ledger, plan, REGION_SHARED_SCRATCH, &cpu->shared_scratch, error));
-    return region_alloc(ledger, plan, REGION_THREAD_SCRATCH, &cpu->thread_scratch, error);
+    TRY(region_alloc(ledger, plan, REGION_THREAD_SCRATCH, &cpu->thread_scratch, error));
+    runtime->has_scratch = true;
+    return SNUG_OK;
 }
 
 snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progress *progress,
                            snug_error *error) {
+    TRY(runtime->has_scratch ? SNUG_OK : allocate_scratch(runtime, plan, error));
     TRY(weight_store_resize(&runtime->weights, plan, progress, error));
     runtime->plan = plan;
     return SNUG_OK;
@@ -37,10 +55,8 @@ void runtime_destroy(Runtime *runtime) {
     }
     weight_store_unload(&runtime->weights);
     kv_cache_release(&runtime->cache);
-    ledger_free(runtime->devices == NULL ? runtime->activations : NULL);
+    runtime_release_scratch(runtime);
     devices_stop(runtime->devices);
-    ledger_free(runtime->cpu.shared_scratch);
-    ledger_free(runtime->cpu.thread_scratch);
     ledger_free(runtime);
 }
 

@@ -45,6 +45,7 @@ typedef struct Runtime {
     WeightStore weights;
     KvCache cache;
     uint8_t *activations; /* with devices, this memory is shared with their module's process */
+    bool has_scratch;
     Devices *devices;     /* or NULL */
     RankLink *ranks;      /* or NULL */
     uint32_t in_flight;   /* passes that were submitted and have not completed */
@@ -69,6 +70,9 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
  * failure no weights are loaded, and no pass may run until a later call succeeds. */
 snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progress *progress,
                            snug_error *error);
+/* Frees the activations and the kernels' scratch. No pass may run before the next runtime_resize,
+ * and none at all with devices. */
+void runtime_release_scratch(Runtime *runtime);
 /* Accepts NULL. */
 void runtime_destroy(Runtime *runtime);
 

@@ -241,7 +241,11 @@ def test_caches_that_each_exceed_the_budget_spill(models):
         for slot in range(2):
             assert running.end(slot)["digest"] == alone(paths[slot], job, context=1024)
             assert running.inspect(slot)["read_back"] > 0
-        assert check(running, 0, paths[0], job, context=1024)["reused"] == job["tokens"] - 1
+        for slot in [0, 1, 0]:
+            again = check(running, slot, paths[slot], job, context=1024)
+            assert again["reused"] == job["tokens"] - 1
+            idle = running.inspect(1 - slot)
+            assert idle["leased"] < MIB < idle["spilled"], "an idle model keeps only its tables"
 
 
 @needs_exact_budget
