@@ -70,10 +70,10 @@ def test_in_the_terminal(hybrid, thinking, draft, tmp_path):
     assert cold == second | {"reused_tokens": 0}
 
 
-def ask(server, messages):
+def ask(server, messages, **more):
     """The tokens that were reused, and the answer with its probabilities."""
     request = {"messages": messages, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
-    response = server.post(CHAT, request | {"logprobs": True, "top_logprobs": 3}).json()
+    response = server.post(CHAT, request | {"logprobs": True, "top_logprobs": 3} | more).json()
     return response["usage"]["prompt_tokens_details"]["cached_tokens"], response["choices"][0]
 
 
@@ -98,8 +98,7 @@ def test_in_the_server(hybrid, slots, tmp_path):
         reused, answers = zip(*(ask(server, messages) for messages in requests), strict=True)
     with serving(*hybrid, "-np", 1, "-t", 1) as server:
         for messages, answer in zip(requests[1:], answers[1:], strict=True):
-            ask(server, [said("user", "Forget it")])
-            assert ask(server, messages) == (0, answer)
+            assert ask(server, messages, cache_prompt=False) == (0, answer)
 
     prompts = [prompt_of(hybrid, messages, tmp_path) for messages in requests]
     shared = [shared_length(*pair) for pair in zip(prompts, prompts[1:], strict=False)]
