@@ -141,7 +141,9 @@ static snug_status open_page(KvCache *cache, PageKind kind, const Span *span, ui
     PagePool *pool = &cache->store.pools[kind];
     uint32_t *entry = kv_cache_entry(cache, kind, span->sequence, index);
     const bool continues = is_continued(kind, span, index);
-    if (continues) {
+    /* kv_pass_lengthen has taken all that a span may take from the pool of the whole context. In a
+     * cluster a fork may share the page since then, but only its tokens before the span. */
+    if (kind != PAGES_CONTEXT && continues) {
         TRY(unshare(cache, kind, entry, error));
     } else if (kind != PAGES_CONTEXT) {
         if (*entry != NO_PAGE) {

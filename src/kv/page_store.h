@@ -63,8 +63,8 @@ uint64_t page_store_touch(PageStore *store, Page *page);
 /* The bytes of pages in memory that were last used in the `ticks` before the present clock. */
 uint64_t page_store_recent_bytes(const PageStore *store, uint32_t ticks);
 
-/* Brings a page that is not shared into memory to be written, and keeps it there until the clock
- * ticks. Unless `keeps_contents`, it then holds stale keys and values of some page, or zeros. */
+/* Brings a page into memory to be written, and keeps it there until the clock ticks. Unless
+ * `keeps_contents`, it then holds stale keys and values of some page, or zeros. */
 snug_status page_store_open(PageStore *store, Page *page, bool keeps_contents, snug_error *error);
 /* Lets a page that was opened between passes be evicted again. */
 void page_store_close(PageStore *store, Page *page);

@@ -209,6 +209,24 @@ static void random_edits_leave_each_sequence_with_its_own_text(void **state) {
     }
 }
 
+/* A cluster's leader lengthens a sequence when it submits a pass, and runs its own layers later. */
+static void a_fork_during_a_pass_takes_no_page_from_a_full_pool(void **state) {
+    (void)state;
+    enum { FORK = CONTEXT - 20 };
+    const UnitText text = unit_text(0, 0);
+    KvCache *cache = unit_cache_init(&unit, PAGES_ONLY, 2, 0, UNIT_CONTEXT_PAGES);
+    unit_cache_evaluate(&unit, 0, text.tokens, FORK);
+    assert_int_equal(kv_pass_lengthen(cache, 0, CONTEXT, NULL), SNUG_OK);
+    assert_int_equal(kv_cache_fork(cache, 1, 0, FORK), FORK);
+    assert_int_equal(kv_cache_pool(cache)->available, 0);
+    const Span span = {.position = FORK, .count = CONTEXT - FORK};
+    assert_int_equal(unit_cache_pass(&unit, &span, (const int32_t *[]){text.tokens}, 1), SNUG_OK);
+    unit_cache_check_pool(cache);
+    unit_cache_check(&unit, 0, text.tokens, CONTEXT);
+    unit_cache_check(&unit, 1, text.tokens, FORK);
+    unit_cache_free(&unit);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_fork_shares_pages_until_either_side_writes),
@@ -216,6 +234,7 @@ int main(void) {
         cmocka_unit_test(a_window_reaches_back_only_as_far_as_its_ring_or_a_snapshot),
         cmocka_unit_test(recurrent_state_returns_only_to_its_snapshots),
         cmocka_unit_test(a_sequence_continues_from_the_pages_that_it_is_restored_with),
+        cmocka_unit_test(a_fork_during_a_pass_takes_no_page_from_a_full_pool),
         cmocka_unit_test(random_edits_leave_each_sequence_with_its_own_text),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
