@@ -91,7 +91,12 @@ static snug_status ask_for_room(KvCache *cache, const Span *spans, uint32_t coun
     if (store->spill_folder == NULL) {
         wanted += page_store_recent_bytes(store, STALE_PASSES * TICKS_PER_PASS);
     }
-    return page_store_ask(store, wanted, new_bytes, error);
+    TRY(page_store_ask(store, wanted, new_bytes, error));
+    /* A stream buffer that was sized for more room would keep the pass's own pages out. */
+    const bool is_oversized =
+        store->stream_buffer.bytes > state_stream_bytes(&cache->layout, store->room_bytes);
+    return is_oversized || wanted <= store->room_bytes ? page_store_size_stream(store, 0, error)
+                                                       : SNUG_OK;
 }
 
 /* ---- Pages to write ---- */
@@ -195,9 +200,6 @@ static snug_status load_spilled(KvCache *cache, const Span *spans, uint32_t coun
 static snug_status ready_reads(KvCache *cache, const Span *spans, uint32_t count,
                                snug_error *error) {
     PageStore *store = &cache->store;
-    if (store->demand.wanted_bytes <= store->room_bytes) {
-        (void)page_store_size_stream(store, 0, NULL);
-    }
     bool any_left = false;
     TRY(store->spilled_bytes > 0 ? load_spilled(cache, spans, count, &any_left, error) : SNUG_OK);
     const uint64_t bytes = state_stream_bytes(&cache->layout, store->room_bytes);

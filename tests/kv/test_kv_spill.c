@@ -86,6 +86,19 @@ static void a_whole_context_runs_at_the_floor_and_writes_each_page_once(void **s
     }
 }
 
+static void the_floor_is_enough_beside_a_stream_buffer_from_a_larger_room(void **state) {
+    (void)state;
+    const UnitText text = unit_text(0, 0);
+    (void)unit_cache_init(&unit, WITH_DISK, SEQUENCES, 0, 0);
+    unit_cache_evaluate(&unit, 0, text.tokens, CONTEXT - PAGE);
+    page_store_set_room(store, layout->least_bytes);
+    const uint64_t oversized = size_round_down(layout->least_bytes, layout->segment_bytes);
+    assert_true(oversized + layout->page_bytes[PAGES_CONTEXT] > layout->least_bytes);
+    assert_int_equal(page_store_size_stream(store, oversized, NULL), SNUG_OK);
+    unit_cache_evaluate(&unit, 0, text.tokens, CONTEXT);
+    unit_cache_free(&unit);
+}
+
 static void decoding_reads_just_what_memory_cannot_hold(void **state) {
     (void)state;
     const UnitText text = unit_text(0, 0);
@@ -342,6 +355,7 @@ static void mishaps_lose_only_the_pages_that_could_not_be_read(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         DISK_TEST(a_whole_context_runs_at_the_floor_and_writes_each_page_once),
+        DISK_TEST(the_floor_is_enough_beside_a_stream_buffer_from_a_larger_room),
         DISK_TEST(decoding_reads_just_what_memory_cannot_hold),
         DISK_TEST(a_sequence_at_rest_gives_way_before_one_in_use),
         DISK_TEST(a_full_disk_fails_one_pass_and_harms_no_sequence),
