@@ -172,6 +172,24 @@ static void random_jobs_stay_within_the_pool_and_answer_as_if_alone(void **state
     }
 }
 
+static void a_job_that_is_paused_reserves_the_pages_that_it_shared(void **state) {
+    (void)state;
+    Request first = {.shared = 10 * PAGE + 5, .count = 11 * PAGE, .max_tokens = 30};
+    Request second = first;
+    second.seed = 1;
+    assert_true(start(&first));
+    while (first.job->result.new_tokens == 0) {
+        assert_true(step());
+    }
+    assert_true(start(&second));
+    set_pressure(true);
+    assert_true(step());
+    assert_true(second.job->is_paused);
+    set_pressure(false);
+    assert_int_equal(finish(&first).new_tokens, 30);
+    assert_int_equal(finish(&second).new_tokens, 30);
+}
+
 static bool end_own_job(void *user, const snug_token *token) {
     (void)token;
     snug_job **job = user;
@@ -206,6 +224,7 @@ int main(void) {
         SESSION_TEST(a_reservation_evicts_cached_prefixes_only_as_its_job_grows),
         SESSION_TEST(the_youngest_is_preempted_and_waiting_jobs_come_before_new_ones),
         SESSION_TEST(a_job_ends_early_if_a_done_job_is_never_ended),
+        SESSION_TEST(a_job_that_is_paused_reserves_the_pages_that_it_shared),
         SESSION_TEST(a_callback_may_end_its_own_job),
         SESSION_TEST(random_jobs_stay_within_the_pool_and_answer_as_if_alone),
     };

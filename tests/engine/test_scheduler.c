@@ -3,7 +3,6 @@
 #include "../support/unit_jobs.h"
 #include "engine/generation/trouble.h"
 
-#include <math.h>
 #include <sys/resource.h>
 
 /* Memory holds one context, and the disk the others. */
@@ -39,13 +38,6 @@ static snug_result finish(Request *request) {
         step();
     }
     return end(request);
-}
-
-/* Stands in for a neighbour that leaves the session only its floor, or that has gone. */
-static void set_pressure(bool is_pressed) {
-    Governor *governor = &session->tenants[TENANT_TARGET].engine->governor;
-    governor->allowed_bytes = is_pressed ? 0 : governor->first_bytes;
-    governor->calm_seconds = INFINITY;
 }
 
 static void a_large_limit_reserves_nothing_so_all_jobs_decode_together(void **state) {

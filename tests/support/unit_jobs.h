@@ -6,6 +6,8 @@
 #include "engine/generation/admission.h"
 #include "unit_model.h"
 
+#include <math.h>
+
 enum { PAGE = CACHE_PAGE_TOKENS, CONTEXT = UNIT_CONTEXT_PAGES * PAGE, UNLIMITED = -1 };
 
 static const UnitShape shape = {1, 32, 64, 64, CONTEXT, .is_hollow = false};
@@ -63,6 +65,13 @@ static inline int close_session(void **state) {
     snug_session_free(session);
     snug_plan_free(plan);
     return 0;
+}
+
+/* Stands in for a neighbour that leaves the session only its floor, or that has gone. */
+static inline void set_pressure(bool is_pressed) {
+    Governor *governor = &session->tenants[TENANT_TARGET].engine->governor;
+    governor->allowed_bytes = is_pressed ? 0 : governor->first_bytes;
+    governor->calm_seconds = INFINITY;
 }
 
 static inline bool add_to_digest(void *user, const snug_token *token) {

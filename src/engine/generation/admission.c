@@ -147,6 +147,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 void admission_release(snug_job *job) {
     prefix_cache_release(session_prefixes(job->session), job->sequence);
     job->sequence = NULL;
+    job->session->short_since = 0;
     trouble_resume_all(job->session);
     session_end_use(job->session);
 }
@@ -190,6 +191,11 @@ static bool has_progressing_jobs(const snug_session *session) {
     return false;
 }
 
+void admission_preempt(snug_job *job) {
+    job_recompute(job);
+    job->reserved_pages = 0;
+}
+
 void admission_grant_pages(snug_session *session) {
     for (snug_job *oldest;
          (oldest = grant_in_order(session)) != NULL && !has_progressing_jobs(session);) {
@@ -201,8 +207,7 @@ void admission_grant_pages(snug_session *session) {
             }
         }
         if (victim != oldest) {
-            job_recompute(victim);
-            victim->reserved_pages = 0;
+            admission_preempt(victim);
         } else {
             /* No job is left to preempt: finished jobs hold the other pages until ended. */
             job_finish(oldest, SNUG_FINISH_CONTEXT_FULL);

@@ -20,6 +20,8 @@ void admission_refresh_prefix(snug_job *job);
  * page more than when it was admitted. */
 bool admission_gains_from(const snug_job *job, const snug_job *other);
 
+/* Empties a job's sequence. The job must reserve its pages anew, since it no longer shares any. */
+void admission_preempt(snug_job *job);
 /* Grants pages to jobs that have outgrown their reservations, the oldest first. If all jobs wait
  * for each other, the youngest is preempted, and recomputes its tokens when there is room. */
 void admission_grant_pages(snug_session *session);

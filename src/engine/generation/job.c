@@ -129,7 +129,8 @@ void job_recompute(snug_job *job) {
 bool job_report_prefill(snug_job *job) {
     const uint32_t reused = job->result.reused_tokens;
     snug_error cancelled;
-    if (progress_report(&job->options.progress, "prompt", job->sequence->length - reused,
+    /* A job that recomputes may have fewer tokens than it reused. */
+    if (progress_report(&job->options.progress, "prompt", size_sub(job->sequence->length, reused),
                         job->prompt_length - reused, &cancelled) != SNUG_OK) {
         job_fail(job, &cancelled);
     }

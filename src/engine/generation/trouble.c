@@ -1,5 +1,6 @@
 #include "engine/generation/trouble.h"
 
+#include "engine/generation/admission.h"
 #include "os/thread.h"
 
 /* A job that has nobody to take memory from waits this long for it, and then fails. */
@@ -37,6 +38,7 @@ void trouble_resume_if_due(snug_session *session) {
 static void fail_and_empty(snug_job *job, const snug_error *cause) {
     job_fail(job, cause);
     sequence_trim(job->sequence, 0);
+    job->reserved_pages = 0;
 }
 
 static void drop_lost_pages(snug_session *session, const snug_error *cause) {
@@ -87,7 +89,7 @@ static void pause_or_wait(snug_session *session, const snug_error *cause) {
         session->paused_at = now;
         kv_pass_rest(youngest->sequence->cache, youngest->sequence->index);
         if (session->plan->info.spill_folder == NULL) {
-            job_recompute(youngest);
+            admission_preempt(youngest);
         }
     } else if (session->short_since == 0) {
         session->short_since = now;
