@@ -213,6 +213,31 @@ static void a_callback_may_end_its_own_job(void **state) {
     assert_false(snug_session_step(session));
 }
 
+static bool end_job_on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)stage, (void)done, (void)total;
+    return end_own_job(user, NULL);
+}
+
+static bool fail_on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)user, (void)stage, (void)done, (void)total;
+    fail_msg("a job that was ended has reported progress");
+    return false;
+}
+
+static void a_job_that_another_has_ended_gets_no_more_callbacks(void **state) {
+    (void)state;
+    snug_job *ended, *ender;
+    snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
+    options.progress = (snug_progress){fail_on_progress, NULL};
+    assert_int_equal(snug_job_start(session, (int32_t[]){1}, 1, &options, &ended, NULL), SNUG_OK);
+    /* A short prompt enters the batch before the oldest one. */
+    options.progress = (snug_progress){end_job_on_progress, (void *)&ended};
+    assert_int_equal(snug_job_start(session, (int32_t[]){2}, 1, &options, &ender, NULL), SNUG_OK);
+    assert_true(step());
+    assert_null(ended);
+    assert_int_equal(snug_job_end(ender, NULL, NULL), SNUG_OK);
+}
+
 #define SESSION_TEST(name) cmocka_unit_test_setup_teardown(name, open_session, close_session)
 
 int main(void) {
@@ -226,6 +251,7 @@ int main(void) {
         SESSION_TEST(a_job_ends_early_if_a_done_job_is_never_ended),
         SESSION_TEST(a_job_that_is_paused_reserves_the_pages_that_it_shared),
         SESSION_TEST(a_callback_may_end_its_own_job),
+        SESSION_TEST(a_job_that_another_has_ended_gets_no_more_callbacks),
         SESSION_TEST(random_jobs_stay_within_the_pool_and_answer_as_if_alone),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

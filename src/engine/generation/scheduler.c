@@ -64,6 +64,8 @@ static void complete_pass(snug_session *session) {
     snug_error cause;
     const bool is_clean = runtime_complete(runtime, &batch, &logits, &cause) == SNUG_OK;
     const bool is_troubled = !is_clean && runtime->fault.status == SNUG_OK;
+    /* Callbacks and the prompt cache use the KV cache below, and may change its `trouble`. */
+    const CacheTrouble trouble = runtime->cache.store.trouble;
     for (const Span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
         snug_job *job = &session->buffers.jobs[span->sequence];
         job->in_flight -= span->count;
@@ -90,7 +92,7 @@ static void complete_pass(snug_session *session) {
         logits += (size_t)span->outputs * session->plan->model->graph->vocabulary;
     }
     if (is_troubled) {
-        trouble_handle(session, &cause);
+        trouble_handle(session, trouble, &cause);
     }
 }
 
@@ -195,6 +197,9 @@ static snug_job *next_prefill(const snug_session *session, const snug_job *after
 }
 
 static void add_prefill(BatchBuilder *batch, snug_job *job, uint64_t most) {
+    if (job->done) {
+        return; /* an earlier job's callback has ended it */
+    }
     if (!job->prefill_begun) {
         job->prefill_begun = true;
         job_snapshot_if_due(job);

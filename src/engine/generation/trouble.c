@@ -101,16 +101,16 @@ static void pause_or_wait(snug_session *session, const snug_error *cause) {
     }
 }
 
-void trouble_handle(snug_session *session, const snug_error *cause) {
+void trouble_handle(snug_session *session, CacheTrouble trouble, const snug_error *cause) {
     PrefixCache *prefixes = session_prefixes(session);
     const PageStore *store = &prefixes->cache->store;
-    if (store->trouble == TROUBLE_READ) {
+    if (trouble == TROUBLE_READ) {
         drop_lost_pages(session, cause);
         return;
     }
     /* Idle sequences are in the way only where their pages have nowhere to go. */
-    const bool are_in_the_way = store->trouble == TROUBLE_WRITE || store->spill_folder == NULL;
+    const bool are_in_the_way = trouble == TROUBLE_WRITE || store->spill_folder == NULL;
     if (!are_in_the_way || !prefix_cache_retire(prefixes, false)) {
-        (store->trouble == TROUBLE_WRITE ? end_longest_job : pause_or_wait)(session, cause);
+        (trouble == TROUBLE_WRITE ? end_longest_job : pause_or_wait)(session, cause);
     }
 }

@@ -5,9 +5,8 @@
 
 #include "engine/session.h"
 
-/* Deals with the cache's `trouble` after a pass has failed with `cause`, so that the next may run.
- */
-void trouble_handle(snug_session *session, const snug_error *cause);
+/* Deals with the `trouble` that failed a pass with `cause`, so that the next may run. */
+void trouble_handle(snug_session *session, CacheTrouble trouble, const snug_error *cause);
 
 uint32_t trouble_paused_jobs(const snug_session *session);
 void trouble_resume_all(snug_session *session);
