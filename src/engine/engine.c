@@ -152,16 +152,20 @@ static TenantLimits limits_for(const Tenant *tenant) {
         .may_shed = engine->may_shed};
 }
 
-/* Fits a tenant into `bytes`. Whatever the machine says, it keeps enough to go on. */
-static snug_status fit_within(Tenant *tenant, uint64_t bytes, const snug_progress *progress,
-                              snug_error *error) {
-    snug_engine *engine = tenant->engine;
+/* What a running tenant keeps in order to go on, whatever the machine says. */
+static uint64_t least_lease_bytes(const Tenant *tenant) {
     const LeaseRange *range = &tenant->range;
     const bool can_wait = tenant->plan->request.spill_folder == NULL &&
                           tenant->plan->request.whole == NULL && !tenant->has_fixed_weights;
-    const uint64_t least = range->least_weights +
-                           size_min(range->least_cache, can_wait ? range->step_bytes : SIZE_HUGE);
-    bytes = size_min(size_max(bytes, least), tenant->lease.bytes + free_bytes(engine));
+    return range->least_weights +
+           size_min(range->least_cache, can_wait ? range->step_bytes : SIZE_HUGE);
+}
+
+static snug_status fit_within(Tenant *tenant, uint64_t bytes, const snug_progress *progress,
+                              snug_error *error) {
+    snug_engine *engine = tenant->engine;
+    bytes = size_min(size_max(bytes, least_lease_bytes(tenant)),
+                     tenant->lease.bytes + free_bytes(engine));
     engine->is_resizing = true;
     const snug_status status = tenant_fit(tenant, bytes, limits_for(tenant), progress, error);
     engine->is_resizing = false;
@@ -263,6 +267,15 @@ static void evict(snug_engine *engine, const Tenant *asker, Eviction last, uint6
             give_way(tenant, kind, missing_bytes(engine, bytes));
         }
     }
+}
+
+bool engine_could_allow(snug_engine *engine, uint64_t bytes) {
+    trim_model_leases(engine);
+    uint64_t spare = 0;
+    EACH_TENANT(engine, tenant) {
+        spare += size_sub(tenant->lease.bytes, is_idle(tenant) ? 0 : least_lease_bytes(tenant));
+    }
+    return missing_bytes(engine, bytes) <= spare;
 }
 
 bool engine_make_room(snug_engine *engine, uint64_t bytes) {

@@ -62,6 +62,8 @@ snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error
 void engine_tend(snug_engine *engine);
 /* Whether the machine allows the root ledger `bytes` more than it has now. */
 bool engine_is_allowed(const snug_engine *engine, uint64_t bytes);
+/* Whether it would, if all tenants gave way. */
+bool engine_could_allow(snug_engine *engine, uint64_t bytes);
 
 /* Evicts from tenants until the root ledger has `bytes` free. If evicting everything would not be
  * enough, this returns false and evicts nothing. */

@@ -212,17 +212,17 @@ snug_status snug_session_borrow(snug_session *session, uint64_t bytes, snug_erro
     EACH_TENANT(session, tenant) {
         tenant->users++;
     }
-    bool is_granted = engine_make_room(engine, more);
+    /* The least loan is part of the floor. No tenant moves for a larger one that must fail. */
+    const bool is_owed = bytes <= session->plan->inputs.request.least_loan_bytes;
+    bool is_granted =
+        (is_owed || engine_could_allow(engine, more)) && engine_make_room(engine, more);
     /* Idle sequences that cannot go to a disk are worth less than a request that cannot run. */
     while (!is_granted && session_runtime(session) != NULL &&
-           session->plan->info.spill_folder == NULL &&
-           bytes <= session->plan->inputs.request.least_loan_bytes &&
+           session->plan->info.spill_folder == NULL && is_owed &&
            prefix_cache_retire(session_prefixes(session), false)) {
         is_granted = engine_make_room(engine, more);
     }
-    is_granted = is_granted &&
-                 (bytes <= session->plan->inputs.request.least_loan_bytes ||
-                  engine_is_allowed(engine, more)) &&
+    is_granted = is_granted && (is_owed || engine_is_allowed(engine, more)) &&
                  ledger_charge(&engine->ledger, more);
     EACH_TENANT(session, tenant) {
         tenant->users--;

@@ -178,6 +178,19 @@ static void at_the_floor_jobs_go_on_from_the_disk_and_evaluate_nothing_again(voi
     }
 }
 
+static void a_loan_that_the_machine_cannot_give_moves_no_page(void **state) {
+    (void)state;
+    Request request = {.count = 20 * PAGE, .max_tokens = 1};
+    assert_true(start(&request));
+    (void)finish(&request);
+    const uint64_t resident = pages()->resident_bytes;
+    set_pressure(true);
+    assert_int_equal(snug_session_borrow(session, resident / 8, NULL), SNUG_NO_FIT);
+    assert_int_equal(pages()->resident_bytes, resident);
+    set_pressure(false);
+    assert_int_equal(snug_session_borrow(session, resident / 8, NULL), SNUG_OK);
+}
+
 static void a_full_disk_ends_the_longest_job_and_no_other(void **state) {
     (void)state;
     Request longest = {.count = CONTEXT - 2 * PAGE, .max_tokens = UNLIMITED};
@@ -239,6 +252,7 @@ int main(void) {
         SESSION_TEST(a_prompt_goes_on_by_itself_if_the_one_it_waits_for_is_cancelled),
         SESSION_TEST(more_conversations_than_sequences_evaluate_only_their_new_tokens),
         SESSION_TEST(at_the_floor_jobs_go_on_from_the_disk_and_evaluate_nothing_again),
+        SESSION_TEST(a_loan_that_the_machine_cannot_give_moves_no_page),
         SESSION_TEST(a_full_disk_ends_the_longest_job_and_no_other),
         SESSION_TEST(random_jobs_answer_as_if_alone_while_memory_comes_and_goes),
     };
