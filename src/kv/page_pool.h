@@ -14,7 +14,7 @@
 /* One name is for all that a page holds, and one for the part that a later prompt should repeat. */
 #define PAGE_NAMES 2
 
-/* A hash of some tokens of a page and of everything before them. See prefix_cache.c. */
+/* A hash of some tokens of a page and of everything before them. See page_names.h. */
 typedef struct PageKey {
     uint64_t words[2];
 } PageKey;
