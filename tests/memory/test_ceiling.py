@@ -41,7 +41,8 @@ def test_sweep_with_the_context_filled(models, kind, seed):
     share = [0, rng.random() / 2, rng.random(), 0.999, 1, 3][seed]
     result = run(models(kind), *flags, *budget_between(models(kind), share, *flags))
     assert result.json()["finish_detail"] == "context_full"
-    assert (result.json()["disk_read_bytes"] > 0) == (share < 1)
+    read = result.json()["disk_read_bytes"] + result.json()["spill_read_bytes"]
+    assert (read > 0) == (share < 1)
     assert_plan_is_tight(result)
 
 
