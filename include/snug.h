@@ -721,7 +721,7 @@ typedef struct snug_result {
     double decode_seconds;    /* from the first new token to the last */
     uint64_t disk_read_bytes; /* weights streamed for this call */
     uint32_t drafted_tokens, accepted_tokens;
-    bool spill_failed; /* it failed because the disk, usually a full one, refused its KV cache */
+    bool spill_failed; /* it failed because the disk, usually a full one, failed its KV cache */
 } snug_result;
 #define SNUG_RESULT_INIT                                                                           \
     { .struct_size = sizeof(snug_result) }

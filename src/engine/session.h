@@ -25,9 +25,8 @@ struct snug_session {
 
     JobBuffers buffers;
     MatmulPath last_prefill_path;
-    double paused_at;   /* when a job was last paused for lack of memory */
-    double short_since; /* when the only job that is not paused began to wait for memory; or 0 */
-    uint64_t clock;     /* orders the starts of jobs and their decode steps */
+    double paused_at; /* when a job was last paused for lack of memory */
+    uint64_t clock;   /* orders the starts of jobs and their decode steps */
 
     /* The KV cache holds a benchmark's random tokens, which the prefix cache knows nothing of. */
     bool holds_bench;

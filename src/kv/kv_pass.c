@@ -130,6 +130,10 @@ snug_status kv_pass_lengthen(KvCache *cache, uint32_t sequence, uint32_t end, sn
     if (end <= slot->length) {
         return SNUG_OK;
     }
+    if (kv_cache_pages_wanted(cache, sequence, end) > kv_cache_pool(cache)->available) {
+        return FAIL(error, SNUG_FAILED,
+                    "the KV cache has run out of pages, which is a bug in Snug");
+    }
     if (slot->length % CACHE_PAGE_TOKENS != 0) {
         TRY(unshare(cache, PAGES_CONTEXT, &table[slot->length / CACHE_PAGE_TOKENS], error));
     }

@@ -62,13 +62,17 @@ static void raise_loan(RequestMemory *memory, snug_session *session, uint64_t lo
 
 bool request_memory_borrow(RequestMemory *memory, snug_session *session, uint64_t room) {
     const uint64_t lacking = size_sub(room, request_memory_room(memory));
-    const uint64_t needed = atomic_load(&memory->loan_bytes) + lacking;
-    for (uint64_t step = size_round_up(lacking, LOAN_STEP_BYTES);
-         step >= LEAST_STEP_BYTES && atomic_load(&memory->loan_bytes) < needed; step /= 2) {
-        raise_loan(memory, session, atomic_load(&memory->loan_bytes) + step);
+    const uint64_t before = atomic_load(&memory->loan_bytes), needed = before + lacking;
+    /* Only a loan that is enough is asked for, since a part of one would push weights out in vain.
+     */
+    for (uint64_t step = LOAN_STEP_BYTES;
+         step >= LEAST_STEP_BYTES && atomic_load(&memory->loan_bytes) < needed &&
+         needed <= memory->sizes->most_loan_bytes;
+         step /= 2) {
+        raise_loan(memory, session, before + size_round_up(lacking, step));
         memory->needed_at = os_seconds();
     }
-    if (atomic_load(&memory->loan_bytes) < needed) {
+    if (atomic_load(&memory->loan_bytes) < needed && needed <= memory->sizes->least_loan_bytes) {
         raise_loan(memory, session, memory->sizes->least_loan_bytes);
     }
     return atomic_load(&memory->loan_bytes) >= needed;

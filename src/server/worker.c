@@ -148,11 +148,11 @@ static void end_job(Worker *worker, Choice *choice) {
     }
     const snug_status status = snug_job_end(choice->job, &choice->result, &error);
     if (status != SNUG_OK && choice->result.spill_failed) {
-        server_log(worker->log, "%s",
-                   error.message); /* it names a folder, which clients never see */
+        /* The message names a folder, which clients never see. */
+        server_log(worker->log, "%s", error.message);
         rejection_set(&choice->failure, REJECTED_DISK_FULL, NULL,
                       "the request has outgrown the server's memory, and its disk is full or "
-                      "cannot be written. Shorten the request, or see the server's log");
+                      "failing. Shorten the request, or see the server's log");
     } else if (status != SNUG_OK) {
         fail_choice(choice, &error);
     } else if (choice->answer.has_overflowed) {

@@ -45,14 +45,13 @@ PATIENT = "-to", 86400
 # The shim's files, and the kind of error that each can excuse. It takes two of the faults that
 # pass by themselves to end a request.
 DISK_FAULTS = {
-    "FULL_DISK_FILE": ("write", 2),
-    "BAD_SPILL_WRITES_FILE": ("write", 2),
-    "BAD_SPILL_READS_FILE": ("read", 2),
-    "BAD_SPILL_READ_FILE": ("read", 1),
+    "FULL_DISK_FILE": ("disk", 2),
+    "BAD_SPILL_WRITES_FILE": ("disk", 2),
+    "BAD_SPILL_READS_FILE": ("disk", 2),
+    "BAD_SPILL_READ_FILE": ("disk", 1),
 }
 ERRORS = {
-    "write": r"insufficient_storage: .*disk",
-    "read": r"server_error: .*cannot read the KV cache back",
+    "disk": r"insufficient_storage: .*disk",
     "memory": r"(insufficient_memory|rate_limit_exceeded|server_error): .*memory",
 }
 

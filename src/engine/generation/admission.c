@@ -147,7 +147,6 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 void admission_release(snug_job *job) {
     prefix_cache_release(session_prefixes(job->session), job->sequence);
     job->sequence = NULL;
-    job->session->short_since = 0;
     trouble_resume_all(job->session);
     session_end_use(job->session);
 }

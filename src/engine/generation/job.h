@@ -38,6 +38,7 @@ struct snug_job {
     Drafter drafter;
     OutputStream output;
 
+    double short_since; /* when it began to wait for memory with no job left to pause; or 0 */
     double start_time, first_token_time;
     uint64_t read_bytes_at_start;
     snug_result result;

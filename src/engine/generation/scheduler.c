@@ -75,7 +75,7 @@ static void complete_pass(snug_session *session) {
             sequence_advance(job->sequence, span->count,
                              prefill_is_exact(session->plan->plan, batch.path));
             job_snapshot_if_due(job);
-            session->short_since = 0;
+            job->short_since = 0;
         } else if (is_troubled) {
             job->drafted = 0;
         } else {
@@ -297,8 +297,8 @@ bool snug_session_step(snug_session *session) {
         return false; /* without jobs, the session may be unloaded */
     }
     session->is_stepping = true;
-    trouble_resume_if_due(session);
     admission_grant_pages(session);
+    trouble_resume_if_due(session);
     uint32_t decoding = 0;
     const bool decoded = decode(session, &decoding);
     bool worked = prefill(session, decoding > 0) || decoded;

@@ -51,6 +51,7 @@ static void drop_lost_pages(snug_session *session, const snug_error *cause) {
         if (!job_is_running(job)) {
             sequence_trim(&prefixes->sequences[i], 0);
         } else if (job->has_lost_page) {
+            job->result.spill_failed = true;
             fail_and_empty(job, cause);
         } else {
             job->has_lost_page = true;
@@ -91,11 +92,10 @@ static void pause_or_wait(snug_session *session, const snug_error *cause) {
         if (session->plan->info.spill_folder == NULL) {
             admission_preempt(youngest);
         }
-    } else if (session->short_since == 0) {
-        session->short_since = now;
-    } else if (youngest != NULL && now - session->short_since > MOST_WAIT_SECONDS) {
+    } else if (youngest != NULL && youngest->short_since == 0) {
+        youngest->short_since = now;
+    } else if (youngest != NULL && now - youngest->short_since > MOST_WAIT_SECONDS) {
         fail_and_empty(youngest, cause);
-        session->short_since = 0;
     } else {
         os_sleep(RETRY_SECONDS);
     }
