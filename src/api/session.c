@@ -5,7 +5,6 @@
 #include "cluster/leader.h"
 #include "cluster/rank_plan.h"
 #include "engine/generation/admission.h"
-#include "engine/generation/trouble.h"
 #include "os/pages.h"
 
 snug_status snug_plan_create(const snug_model *model, const snug_plan_options *given,
@@ -111,7 +110,7 @@ void snug_session_read_use(const snug_session *session, snug_session_use *use) {
                             .loan_bytes = session->loan_bytes,
                             .shrinks = governor->shrinks,
                             .regrowths = governor->regrowths,
-                            .paused_jobs = trouble_paused_jobs(session)};
+                            .paused_jobs = session_paused_jobs(session)};
     /* The governor starts from the plan's peak, which may lie below the budget. */
     now.budget_bytes = size_max(session->plan->info.budget_bytes, governor->highest_bytes);
     now.peak_bytes = governor->highest_bytes > governor->first_bytes

@@ -47,9 +47,6 @@ ErrorText error_for_user(const snug_error *error);
 
 /* Writes a line to standard error, after erasing the progress bar. */
 void cli_note(Cli *cli, const char *format, ...) PRINTF_LIKE(2);
-/* The callback of snug_notices, for the Cli `user`. It is cli_note for a line that may come at any
- * moment: in the middle of an answer, or while the user types. */
-void cli_say_notice(void *user, const char *message);
 /* Flushes standard output. Returns false once any write to it has failed. */
 bool cli_flush(Cli *cli);
 

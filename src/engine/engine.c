@@ -138,9 +138,14 @@ void engine_remove_model(snug_engine *engine, snug_model *model) {
 
 /* ---- Running tenants ---- */
 
+static snug_status refit_tenant(void *tenant, snug_error *error) {
+    return engine_fit(tenant, NULL, error);
+}
+
 void engine_add_tenant(snug_engine *engine, Tenant *tenant) {
     lease_init(&tenant->lease, &engine->ledger);
     tenant->engine = engine;
+    tenant->ask_engine = refit_tenant;
     tenant->next = engine->tenants;
     engine->tenants = tenant;
 }

@@ -38,6 +38,20 @@ struct snug_session {
     for (snug_job * (job) = (session)->buffers.jobs;                                               \
          (job) < (session)->buffers.jobs + (session)->plan->info.sequences; (job)++)
 
+static inline uint32_t session_paused_jobs(const snug_session *session) {
+    uint32_t count = 0;
+    EACH_JOB(session, job) {
+        count += job_is_running(job) && job->is_paused;
+    }
+    return count;
+}
+
+static inline void session_resume_jobs(snug_session *session) {
+    EACH_JOB(session, job) {
+        job->is_paused = false;
+    }
+}
+
 /* The target model's runtime, or NULL while it is unloaded. */
 static inline Runtime *session_runtime(const snug_session *session) {
     return session->tenants[TENANT_TARGET].runtime;

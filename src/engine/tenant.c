@@ -3,10 +3,6 @@
 #include "engine/engine.h"
 #include "os/pages.h"
 
-static snug_status answer_cache(void *user, snug_error *error) {
-    return engine_fit(user, NULL, error);
-}
-
 static snug_status create_runtime(Tenant *tenant, snug_error *error) {
     const snug_engine *engine = tenant->engine;
     Ledger *ledger = &tenant->lease.ledger;
@@ -14,7 +10,7 @@ static snug_status create_runtime(Tenant *tenant, snug_error *error) {
                        engine->reader, &tenant->runtime, error));
     Runtime *runtime = tenant->runtime;
     runtime->user = runtime->cache.store.user = tenant;
-    runtime->reload_weights = runtime->cache.store.ask_engine = answer_cache;
+    runtime->reload_weights = runtime->cache.store.ask_engine = tenant->ask_engine;
     return prefix_cache_init(&tenant->prefixes, ledger, &runtime->cache, tenant->plan->context,
                              error);
 }

@@ -123,7 +123,9 @@ void weight_store_unload(WeightStore *store);
 void weight_store_shed(WeightStore *store);
 /* True from before the first page is dropped until the next resize starts. That resize keeps the
  * mapped rows and the frequency scores, and reads the owned rows again. */
-bool weight_store_was_shed(const WeightStore *store);
+static inline bool weight_store_was_shed(const WeightStore *store) {
+    return atomic_load(&store->shed);
+}
 
 /* Fails if a file has changed or could not be read, since a pass may then have used wrong bytes. */
 snug_status weight_store_check_files(const WeightStore *store, snug_error *error);

@@ -1,7 +1,6 @@
 /* Continuous batching, with jobs of a tiny model whose KV cache spills to the disk. */
 #define UNIT_CONTEXT_PAGES 24
 #include "../support/unit_jobs.h"
-#include "engine/generation/trouble.h"
 
 #include <sys/resource.h>
 
@@ -226,13 +225,13 @@ static void random_jobs_answer_as_if_alone_while_memory_comes_and_goes(void **st
                 .shared = unit_random(&random, 0, 3) * 200,
                 .count = unit_random(&random, 1, 1 + unit_random(&random, 0, 4) * 5 * PAGE),
                 .max_tokens = unit_random(&random, 0, 40)};
-            assert_true(start(request) || trouble_paused_jobs(session) > 0);
+            assert_true(start(request) || session_paused_jobs(session) > 0);
         } else if (snug_job_done(request->job) || unit_random(&random, 0, 9) == 0) {
             finished += end(request).finish != SNUG_FINISH_CANCELLED;
         }
         for (uint32_t steps = unit_random(&random, 0, 4); steps > 0; steps--) {
             const bool worked = snug_session_step(session);
-            paused += trouble_paused_jobs(session);
+            paused += session_paused_jobs(session);
             for (const Request *each = requests; each < requests + SEQUENCES; each++) {
                 assert_true(worked || each->job == NULL || snug_job_done(each->job));
             }

@@ -1,6 +1,7 @@
 /* snug serve: plans the largest server that the budget affords, loads the model and listens. */
 #include "cli/commands/commands.h"
 #include "cli/output/report.h"
+#include "cli/terminal/notice.h"
 #include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
 #include "server/server.h"

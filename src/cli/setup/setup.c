@@ -1,6 +1,7 @@
 #include "cli/setup/setup.h"
 
 #include "cli/output/report.h"
+#include "cli/terminal/notice.h"
 #include "os/host.h"
 
 #include <math.h>

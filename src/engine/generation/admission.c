@@ -1,7 +1,6 @@
 #include "engine/generation/admission.h"
 
 #include "chat/reply.h"
-#include "engine/generation/trouble.h"
 #include "os/thread.h"
 
 /* A job reserves room for at most this long an answer. */
@@ -94,7 +93,7 @@ static void load_from_prompt_cache(snug_job *job, const PrefixQuery *query) {
 
 snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
                           const snug_generate_options *options) {
-    if (grant_in_order(session) != NULL || trouble_paused_jobs(session) > 0) {
+    if (grant_in_order(session) != NULL || session_paused_jobs(session) > 0) {
         return NULL; /* running jobs come before new ones */
     }
     if (session->holds_bench) {
@@ -147,7 +146,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 void admission_release(snug_job *job) {
     prefix_cache_release(session_prefixes(job->session), job->sequence);
     job->sequence = NULL;
-    trouble_resume_all(job->session);
+    session_resume_jobs(job->session);
     session_end_use(job->session);
 }
 

@@ -9,20 +9,6 @@
 /* A job whose pages are on the disk tries again after this long, even if no other has ended. */
 #define PAUSE_SECONDS 5.0
 
-uint32_t trouble_paused_jobs(const snug_session *session) {
-    uint32_t count = 0;
-    EACH_JOB(session, job) {
-        count += job_is_running(job) && job->is_paused;
-    }
-    return count;
-}
-
-void trouble_resume_all(snug_session *session) {
-    EACH_JOB(session, job) {
-        job->is_paused = false;
-    }
-}
-
 void trouble_resume_if_due(snug_session *session) {
     bool any_can_step = false;
     EACH_JOB(session, job) {
@@ -30,7 +16,7 @@ void trouble_resume_if_due(snug_session *session) {
     }
     if (!any_can_step || (session->plan->info.spill_folder != NULL &&
                           os_seconds() - session->paused_at > PAUSE_SECONDS)) {
-        trouble_resume_all(session);
+        session_resume_jobs(session);
     }
 }
 

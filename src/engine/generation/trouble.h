@@ -8,8 +8,6 @@
 /* Deals with the `trouble` that failed a pass with `cause`, so that the next may run. */
 void trouble_handle(snug_session *session, CacheTrouble trouble, const snug_error *cause);
 
-uint32_t trouble_paused_jobs(const snug_session *session);
-void trouble_resume_all(snug_session *session);
 /* Lets paused jobs try again if no other is left, or if they have waited a while. */
 void trouble_resume_if_due(snug_session *session);
 
