@@ -11,6 +11,12 @@
 /* The fuzzer is linked without the web page, whose size the server's limits include. */
 const size_t server_assets_bytes = 0;
 
+/* There is no session either, so every loan within the server's own limit is granted. */
+snug_status snug_session_borrow(snug_session *session, uint64_t bytes, snug_error *error) {
+    (void)session, (void)bytes, (void)error;
+    return SNUG_OK;
+}
+
 static void check_rejection(const Dialect *dialect, const Rejection *rejection) {
     EXPECT(rejection->http_status >= 400 && rejection->http_status < 500);
     char text[8 * sizeof rejection->message];
@@ -36,15 +42,21 @@ void fuzz_request(TextView input) {
     /* Three places allow several choices, but too few to make one input slow. */
     const ServerSizes sizes = server_sizes_for(&(ServerOptions){.slots = 1, .queue = 2},
                                                snug_plan_describe(NULL)->context);
-    Ledger ledger;
-    ledger_init(&ledger, sizes.requests_bytes);
+    RequestMemory memory;
+    request_memory_init(&memory, &sizes);
+    request_memory_attach(&memory, NULL);
     const bool has_prompt = memmem(input.data, input.length, "\"prompt\"", 8) != NULL;
     const Intake intake = {.dialect = has_prompt ? &openai_completions : &openai_chat,
                            .registry = &(ModelRegistry){&served},
                            .sizes = &sizes,
-                           .ledger = &ledger};
+                           .memory = &memory};
     Rejection rejection = {0};
-    Request *request = intake_read(&intake, input, &rejection);
+    IntakeProgress progress = {0};
+    Request *request;
+    while ((request = intake_read(&intake, input, &progress, &rejection)) == NULL &&
+           rejection.kind == NOT_REJECTED) {
+        EXPECT(request_memory_settle(&memory, NULL));
+    }
     if (request == NULL) {
         check_rejection(intake.dialect, &rejection);
     } else {
@@ -55,5 +67,5 @@ void fuzz_request(TextView input) {
         }
         request_free(request);
     }
-    EXPECT(ledger.used == 0);
+    EXPECT(request_memory_used(&memory) == 0);
 }
