@@ -87,7 +87,7 @@ def test_without_spilling_the_context_is_what_fits(wide, tight):
 
 
 def test_run_reports_what_it_spilled(wide, tight, tmp_path):
-    result = run(wide, *tight, *prompt(1200), "-n", 2, "--spill", tmp_path)
+    result = run(wide, *tight, *prompt(1900), "-n", 2, "--spill", tmp_path)
     report = assert_promise_kept(result)
     assert report["spill_written_bytes"] > 0 and report["spill_read_bytes"] > 0
     assert "a full context reads" in result.stderr
