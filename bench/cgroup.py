@@ -99,6 +99,7 @@ def memory_cap(cap_bytes: int) -> Iterator[list[str]]:
 
 def drop_page_cache(path: Path) -> None:
     """Pages cached earlier are charged to another group, and would escape the cap."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for each in filter(Path.is_file, [path, *path.glob("*")]):
+        with each.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
