@@ -14,6 +14,8 @@ void os_pages_prefer_huge(void *memory, uint64_t bytes);
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 /* Maps a page-aligned range of a file for reading. Returns NULL on failure. */
 void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);
+/* Whether a fault in a mapping may read ahead, as it does by default. */
+void os_pages_allow_read_ahead(void *memory, uint64_t bytes, bool allowed);
 /* Reads mapped pages from the disk now. Returns 0 or an errno value. */
 int os_pages_load(void *pages, uint64_t bytes);
 /* Makes allocated pages resident, and overwrites some of their bytes. */

@@ -108,10 +108,8 @@ snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, 
     return SNUG_OK;
 }
 
-snug_status row_buffer_load(const RowBuffer *buffer, uint64_t from, uint64_t bytes,
-                            snug_error *error) {
+int row_buffer_load(const RowBuffer *buffer, uint64_t from, uint64_t bytes) {
     uint8_t *start = buffer->data + from;
     const uint64_t lead = (uintptr_t)start % os_page_bytes();
-    const int code = os_pages_load(start - lead, lead + bytes);
-    return code != 0 ? file_explain_read(buffer->mapped_file, code, error) : SNUG_OK;
+    return os_pages_load(start - lead, lead + bytes);
 }

@@ -31,8 +31,7 @@ snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, R
  * counted. */
 snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, uint64_t offset,
                            uint64_t bytes, snug_error *error);
-/* Reads a part of a mapped buffer in from its file. */
-snug_status row_buffer_load(const RowBuffer *buffer, uint64_t from, uint64_t bytes,
-                            snug_error *error);
+/* Reads a part of a mapped buffer in from its file. Returns 0 or an errno value. */
+int row_buffer_load(const RowBuffer *buffer, uint64_t from, uint64_t bytes);
 
 #endif

@@ -30,9 +30,17 @@ void *os_pages_alloc(uint64_t bytes) {
     return pages;
 }
 
-void os_pages_prefer_huge(void *memory, uint64_t bytes) {
+static void advise_unaligned(void *memory, uint64_t bytes, int advice) {
     const uint64_t into_page = (uintptr_t)memory % os_page_bytes();
-    (void)madvise((char *)memory - into_page, bytes + into_page, MADV_HUGEPAGE);
+    (void)madvise((char *)memory - into_page, bytes + into_page, advice);
+}
+
+void os_pages_prefer_huge(void *memory, uint64_t bytes) {
+    advise_unaligned(memory, bytes, MADV_HUGEPAGE);
+}
+
+void os_pages_allow_read_ahead(void *memory, uint64_t bytes, bool allowed) {
+    advise_unaligned(memory, bytes, allowed ? MADV_NORMAL : MADV_RANDOM);
 }
 
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes) {
