@@ -186,7 +186,7 @@ def neighbour(arguments: argparse.Namespace) -> None:
         waited = time.monotonic() - left
         lived = stream.process.poll() is None and other.returncode == 0
         stream.process.terminate()
-        print(stream.finish(), end="")
+        print(*(line for line in stream.finish().splitlines() if "snug:" in line), sep="\n")
     print(f"Both lived: {lived}. Tokens/s before {before:.2f}, beside it {beside:.2f}")
     print(f"{waited:.0f} s after it left: {after:.2f}, which is {after / before:.0%}", flush=True)
     alone = Stream(arguments, [], [*flags, "-n", str(len(stream.digests) - 1)])

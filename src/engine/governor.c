@@ -87,6 +87,7 @@ static GovernorChange shrink(Governor *governor, uint64_t bytes) {
     const bool is_lower = bytes < governor->allowed_bytes - governor->allowed_bytes / DRIFT_DIVISOR;
     governor->allowed_bytes = size_min(governor->allowed_bytes, bytes);
     governor->strained_samples = 0;
+    governor->is_cut_quietly = false;
     restart_calm(governor);
     if (!is_lower && governor->has_given_way) {
         return GOVERNOR_STEADY; /* the process is at its floor, and has said so */
@@ -120,7 +121,7 @@ static GovernorChange grow_if_calm(Governor *governor, uint64_t room, uint64_t m
     governor->allowed_bytes = governor->calm_bytes;
     governor->highest_bytes = size_max(governor->highest_bytes, governor->allowed_bytes);
     governor->is_crowded &= governor->allowed_bytes < first;
-    governor->has_given_way = false;
+    governor->has_given_way = governor->is_cut_quietly = false;
     governor->grew_at = governor->last.seconds;
     restart_calm(governor);
     governor->regrowths += is_news;
@@ -147,6 +148,13 @@ GovernorChange governor_update(Governor *governor, MachineSample sample, Holding
     }
     if (governor->allowed_bytes > most) {
         governor->allowed_bytes = size_max(room, holding.bytes);
+        governor->is_cut_quietly = true;
     }
     return grow_if_calm(governor, room, most, holding.is_short);
+}
+
+GovernorChange governor_note_eviction(Governor *governor) {
+    const uint64_t allowed = governor->allowed_bytes;
+    return governor->is_cut_quietly ? shrink(governor, allowed - allowed / HEADROOM_DIVISOR)
+                                    : GOVERNOR_STEADY;
 }

@@ -36,6 +36,7 @@ typedef struct Governor {
     uint32_t strained_samples; /* in a row */
     bool is_crowded;           /* others' mappings have pushed ours out, so they count as taken */
     bool has_given_way;        /* and has not grown back since */
+    bool is_cut_quietly;       /* `allowed_bytes` has fallen, so far without taking anything */
     double calm_since, calm_seconds, grew_at;
     uint64_t calm_bytes; /* the least room since `calm_since` */
     uint32_t shrinks, regrowths;
@@ -47,6 +48,9 @@ Governor governor_start(uint64_t allowed_bytes, uint64_t ceiling_bytes, MachineS
 MachineSample governor_sample(uint64_t tmpfs_bytes);
 /* Sets `allowed_bytes`. A change that takes nothing from the holding counts as steady. */
 GovernorChange governor_update(Governor *governor, MachineSample sample, Holding holding);
+/* Call this when weights have made way for a KV cache. If a neighbour has taken the room that the
+ * cache would have had, that is a shrink, and else a slow one could take everything unannounced. */
+GovernorChange governor_note_eviction(Governor *governor);
 /* Call this after loading weights, whose page faults are no sign of strain. */
 void governor_excuse_faults(Governor *governor);
 

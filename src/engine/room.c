@@ -270,6 +270,19 @@ static snug_status fit_to_allowed(Tenant *tenant, const snug_progress *progress,
         progress, error);
 }
 
+/* Like fit_to_allowed, and sets `change` if weights had to go because of a neighbour. */
+static snug_status fit_and_note(Tenant *tenant, const snug_progress *progress,
+                                GovernorChange *change, snug_error *error) {
+    const uint64_t before = tenant->weight_room;
+    TRY(fit_to_allowed(tenant, progress, error));
+    if (tenant->weight_room < before &&
+        governor_note_eviction(&tenant->engine->governor) == GOVERNOR_SHRANK) {
+        *change = GOVERNOR_SHRANK;
+        return fit_to_allowed(tenant, progress, error);
+    }
+    return SNUG_OK;
+}
+
 snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error *error) {
     snug_engine *engine = tenant->engine;
     GovernorChange change = GOVERNOR_STEADY;
@@ -281,7 +294,7 @@ snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error
         change = latest != GOVERNOR_STEADY ? latest : change;
         evict(engine, tenant, latest == GOVERNOR_SHRANK ? EVICT_IDLE_PAGES : EVICT_IDLE_WEIGHTS, 0);
         claim_room(tenant);
-        status = fit_to_allowed(tenant, progress, error);
+        status = fit_and_note(tenant, progress, &change, error);
     } while (status != SNUG_OK && tenant->runtime != NULL &&
              weight_store_was_shed(&tenant->runtime->weights) && ++tries < MOST_SHED_LOADS);
     if (status == SNUG_OK && change == GOVERNOR_SHRANK) {
@@ -292,7 +305,7 @@ snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error
 }
 
 void engine_tend(snug_engine *engine) {
-    const GovernorChange change = follow_machine(engine);
+    GovernorChange change = follow_machine(engine);
     evict(engine, NULL, EVICT_IDLE_PAGES, 0);
     EACH_TENANT(engine, tenant) {
         /* After a failure here, the tenant's next pass tries again and reports the cause. */
@@ -303,7 +316,7 @@ void engine_tend(snug_engine *engine) {
                 tenant_pages(tenant)->spill_folder != NULL) {
                 tenant_pages(tenant)->demand.wanted_bytes = 0;
             }
-            (void)fit_to_allowed(tenant, NULL, NULL);
+            (void)fit_and_note(tenant, NULL, &change, NULL);
         }
     }
     announce_to_all(engine, change);

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.memory import MIB, prompt, run, token_ids
-from support.neighbours import capped_machine, wait_until
+from support.neighbours import SimulatedMachine, capped_machine, wait_until
 from support.serving import TEXT, serving
 
 CAP = 128 * MIB
@@ -73,3 +73,20 @@ def test_a_neighbour_that_takes_half_kills_nobody_and_changes_no_token(hungry, c
         with asked_all_the_while(server):
             wait_until(has_grown_back, "the weights are back")
         assert "memory is free again" in server.wait_for_note("Snug grows")
+
+
+def test_a_neighbour_that_creeps_is_announced_with_the_first_weights_that_go(
+    hungry, clock, tmp_path
+):
+    machine = SimulatedMachine(tmp_path / "meminfo")
+    env = clock.env | machine.env
+    with serving(hungry("large"), "-to", 86400, "-t", 1, env=env) as server:
+        at_first = server.state()["use"]["weight_bytes"]
+        for step, size in enumerate(range(at_first + 56 * MIB, 0, -MIB // 2), 1):
+            machine.leave(size)
+            clock.advance(1)
+            assert server.post(TEXT, {"prompt": [3] * 6 * step, "max_tokens": 1}).status == 200
+            if (state := server.state())["use"]["weight_bytes"] < at_first:
+                break
+        assert state["use"]["shrinks_total"] > 0
+        assert "memory is short" in server.wait_for_note("Snug shrinks")
