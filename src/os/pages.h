@@ -10,6 +10,8 @@ uint64_t os_page_bytes(void);
 void *os_pages_alloc(uint64_t bytes);
 /* Asks for huge pages. Use it only if all will be touched: one byte makes a huge page resident. */
 void os_pages_prefer_huge(void *memory, uint64_t bytes);
+/* Makes later faults use small pages again. The huge pages that are there stay. */
+void os_pages_avoid_huge(void *memory, uint64_t bytes);
 /* Resizes an allocation or a mapping and keeps its pages, perhaps elsewhere. NULL on failure. */
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 /* Maps a page-aligned range of a file for reading. Returns NULL on failure. */

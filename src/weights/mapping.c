@@ -79,5 +79,7 @@ snug_status store_map_range(WeightStore *store, RowBuffer *buffer, FileRange ran
         TRY(code != 0 ? file_explain_read(file, code, error) : store_check_shed(store, error));
         from = end;
     }
+    /* If the kernel evicts rows, each fault would read megabytes around them, and evict more. */
+    os_pages_avoid_huge(buffer->data, buffer->bytes);
     return SNUG_OK;
 }

@@ -39,6 +39,10 @@ void os_pages_prefer_huge(void *memory, uint64_t bytes) {
     advise_unaligned(memory, bytes, MADV_HUGEPAGE);
 }
 
+void os_pages_avoid_huge(void *memory, uint64_t bytes) {
+    advise_unaligned(memory, bytes, MADV_NOHUGEPAGE);
+}
+
 void os_pages_allow_read_ahead(void *memory, uint64_t bytes, bool allowed) {
     advise_unaligned(memory, bytes, allowed ? MADV_NORMAL : MADV_RANDOM);
 }
