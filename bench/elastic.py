@@ -6,7 +6,7 @@
   bench/elastic.py together 1b.gguf --cap-mib 600 --count 4   # several Snugs in one cgroup
   bench/elastic.py neighbour 1b.gguf --cap-mib 1000           # a program takes half of the cap
 
-The last two need root. Tokens are timed as their logits arrive in a pipe.
+It needs NumPy, and the last two need root. Tokens are timed as their logits arrive in a pipe.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cgroup
+import numpy as np
 
 MIB = 1 << 20
 GREEDY = ["--temp", "0", "--ignore-eos"]
@@ -58,17 +59,26 @@ def spread(ratios: list[float]) -> str:
 
 def short(arguments: argparse.Namespace) -> None:
     flags = ["run", arguments.model, "--mem", arguments.mem, *prompt(32), "-n", "32", *GREEDY]
+
+    def speed(command: list[str]) -> float:
+        # A virtual machine hands freed memory back to its host, which stalls the next run.
+        time.sleep(arguments.pause)
+        return run_json(command)["tokens_per_second"]
+
     ratios = []
     for _ in range(arguments.rounds):
-        other = run_json([arguments.other, *flags, "-c", "1024"])["tokens_per_second"]
-        ours = run_json([arguments.snug, *flags])["tokens_per_second"]
+        other = speed([arguments.other, *flags, "-c", "1024"])
+        ours = speed([arguments.snug, *flags])
         print(f"{ours:.2f} against {other:.2f} tokens/s", flush=True)
         ratios.append(ours / other)
     print(f"Ratio: {spread(ratios)}")
 
 
-def disk_speed(path: Path, total_bytes: int) -> float:
-    """Bytes a second of large direct reads, of which several are in flight."""
+def disk_speed(path: Path, total_bytes: int, sums: bool) -> float:
+    """Bytes a second of large direct reads, of which several are in flight.
+
+    A virtual disk may be much slower at filling memory that the reader has just looked at.
+    """
     blocks = path.stat().st_size // DISK_READ_BYTES
     count = total_bytes // DISK_READ_BYTES
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -78,6 +88,8 @@ def disk_speed(path: Path, total_bytes: int) -> float:
         buffer.madvise(mmap.MADV_HUGEPAGE)
         for i in range(first, count, DISK_THREADS):
             os.preadv(file, [buffer], i % blocks * DISK_READ_BYTES)
+            if sums:
+                np.frombuffer(buffer, np.uint64).sum()
 
     started = time.monotonic()
     with ThreadPoolExecutor(DISK_THREADS) as threads:
@@ -138,12 +150,12 @@ def disk(arguments: argparse.Namespace) -> None:
         stream.finish()
         each = (stream.read_bytes[-2] - stream.read_bytes[0]) / (len(stream.times) - 2)
         ours = stream.speed_since(0) * each
-        limit = disk_speed(Path(arguments.model), int(each) * 16)
-        print(
-            f"{each / MIB:.0f} MiB a token: {ours / 1e9:.2f} of {limit / 1e9:.2f} GB/s", flush=True
-        )
-        ratios.append(ours / limit)
-    print(f"Share of the disk's speed: {spread(ratios)}")
+        used, bare = (disk_speed(Path(arguments.model), int(each) * 8, s) for s in (True, False))
+        speeds = ", ".join(f"{speed / 1e9:.2f}" for speed in (ours, used, bare))
+        print(f"{each / MIB:.0f} MiB a token. Snug, summed and bare: {speeds} GB/s", flush=True)
+        ratios.append((ours / used, ours / bare))
+    print(f"Share of the speed of reads that are summed: {spread([pair[0] for pair in ratios])}")
+    print(f"Share of the speed of bare reads: {spread([pair[1] for pair in ratios])}")
 
 
 def together(arguments: argparse.Namespace) -> None:
@@ -212,6 +224,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=2, help="Snugs that start together")
     parser.add_argument("--ramp", default="0", help="seconds over which the neighbour grows")
     parser.add_argument("--seconds", type=float, default=8, help="over which a speed is taken")
+    parser.add_argument("--pause", type=float, default=25, help="seconds before a run of 'short'")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     works[arguments.work](arguments)
