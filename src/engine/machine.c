@@ -16,8 +16,11 @@
 /* The least memory that a plan sets aside for the process itself: over twice its size at start. */
 #ifdef __SANITIZE_ADDRESS__
 #define LEAST_PROCESS_BYTES (20 * MIB)
+/* The sanitizer's own memory varies from run to run, and must not move a plan. */
+#define MOST_COUNTED_BYTES (24 * MIB)
 #else
 #define LEAST_PROCESS_BYTES (8 * MIB)
+#define MOST_COUNTED_BYTES SIZE_HUGE
 #endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
 /* Under a budget below TINY_BUDGET_BYTES, opening a model may still take this much, so that the
@@ -57,7 +60,7 @@ snug_machine machine_read(uint64_t tmpfs_bytes) {
 
 uint64_t machine_process_bytes(void) {
     /* The usual sizes, 3 MiB or 12 MiB with MPI, are far from a rounding boundary. */
-    const uint64_t resident = os_resident_bytes();
+    const uint64_t resident = size_min(os_resident_bytes(), MOST_COUNTED_BYTES);
     const uint64_t rounded = size_round_up(resident, resident <= 4 * MIB ? 4 * MIB : 8 * MIB);
     return size_max(rounded + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
 }
