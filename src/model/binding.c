@@ -253,11 +253,14 @@ VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix) {
     return builder_append(builder, &builder->vectors, &vector, sizeof vector);
 }
 
-static bool may_be_unused(const Builder *builder, const char *name) {
+static bool has_ending(const char *name, const char *ending) {
     const size_t length = strlen(name);
+    return length >= strlen(ending) && strcmp(name + length - strlen(ending), ending) == 0;
+}
+
+static bool may_be_unused(const Builder *builder, const char *name) {
     for (size_t i = 0; i < COUNT_OF(ignorable_endings); i++) {
-        const size_t ending = strlen(ignorable_endings[i]);
-        if (length >= ending && strcmp(name + length - ending, ignorable_endings[i]) == 0) {
+        if (has_ending(name, ignorable_endings[i])) {
             return true;
         }
     }
@@ -283,7 +286,16 @@ void binding_refuse_unused(Builder *builder) {
     }
     for (uint32_t i = 0; i < builder->checkpoint->tensor_count && builder_ok(builder); i++) {
         const char *name = builder->checkpoint->tensors[i].name;
-        if (!builder->used[i] && !may_be_unused(builder, name)) {
+        if (builder->used[i] || may_be_unused(builder, name)) {
+            continue;
+        }
+        if (builder_reads_gguf(builder) && has_ending(name, ".scale")) {
+            settings_refuse(&builder->settings,
+                            "the tensor %.200s scales a whole matrix, as in files converted from "
+                            "NVFP4 checkpoints, and Snug cannot apply such scales: use another "
+                            "quantisation of this model",
+                            name);
+        } else {
             settings_refuse(&builder->settings,
                             "the tensor %.200s has no place in a %s model with these settings "
                             "(%" PRIu32 " layers): the settings belong to another model, or this "

@@ -7,6 +7,8 @@
 
 #define BLOCK_VALUES 32
 #define SUPER_BLOCK_VALUES 256
+#define NVFP4_BLOCK_VALUES 64
+#define Q1_0_BLOCK_VALUES 128
 
 /* ---- 32 values. Byte i of 16 holds code i in its low nibble and code i + 16 in its high one; bit
  * i of `high` is the fifth bit of code i. ---- */
@@ -44,6 +46,32 @@ typedef block_q4_0 block_iq4_nl;
 typedef struct block_mxfp4 {
     uint8_t exponent, codes[16];
 } block_mxfp4;
+
+/* ---- 64 and 128 values. ---- */
+
+/* nvfp4_scale(scales[g]) × mxfp4_levels[code], in 4 groups of 16. Code 16g + 8s + i is nibble s of
+ * codes[8g + i]. */
+typedef struct block_nvfp4 {
+    uint8_t scales[4], codes[32];
+} block_nvfp4;
+
+/* scale × (2 × code − 1). Code 8j + i, of 128, is bit i of codes[j]. */
+typedef struct block_q1_0 {
+    uint8_t scale[2], codes[16];
+} block_q1_0;
+
+/* ---- 256 ternary values: scale × (code − 1). ---- */
+
+/* Code 32s + i is ternary_digit s of codes[i], code 160 + 16s + i is digit s of codes[32 + i], and
+ * code 240 + 4s + i is digit s of high[i]. */
+typedef struct block_tq1_0 {
+    uint8_t codes[48], high[4], scale[2];
+} block_tq1_0;
+
+/* Code 128h + 32s + i is bit pair s of codes[32h + i]. */
+typedef struct block_tq2_0 {
+    uint8_t codes[64], scale[2];
+} block_tq2_0;
 
 /* ---- 256 values, in groups of 16 or 32 whose scales are small multiples of the block's. ---- */
 
@@ -121,6 +149,19 @@ extern const int8_t mxfp4_levels[16];
 
 static inline float mxfp4_scale(uint8_t exponent) {
     return float_from_bits(exponent < 2 ? 0x200000U << exponent : (exponent - 1U) << 23);
+}
+
+/* Half of an E4M3 magnitude, since mxfp4_levels are doubled. As in ggml, the sign bit is ignored,
+ * 0x7F is zero and 0xFF is a number, so that every scale is finite. */
+static inline float nvfp4_scale(uint8_t code) {
+    return code == 0x7F ? 0.0F : f16_to_float((uint16_t)((code & 0x7FU) << 7)) * 128.0F;
+}
+
+/* A byte of TQ1_0 is a fraction of 256, and its codes are that fraction's first digits in base 3.
+ */
+static inline int ternary_digit(uint8_t byte, size_t place) {
+    static const uint8_t powers[5] = {1, 3, 9, 27, 81};
+    return (uint8_t)(byte * powers[place]) * 3 >> 8;
 }
 
 static inline int q3_k_group_scale(const block_q3_k *block, unsigned group) {

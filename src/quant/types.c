@@ -41,7 +41,7 @@ DEFINE_FLOAT_UNPACKER(f64, double, (float))
 DEFINE_FLOAT_UNPACKER(f8_e4m3, uint8_t, f8_e4m3_to_float)
 DEFINE_FLOAT_UNPACKER(f8_e5m2, uint8_t, f8_e5m2_to_float)
 
-/* ---- Types with blocks of 32 values, and IQ4_XS ---- */
+/* ---- Types with blocks of 32 values, IQ4_XS and NVFP4 ---- */
 
 const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                1,    13,   25,  38,  53,  69,  89,  113};
@@ -139,6 +139,17 @@ static inline void decode_iq4_xs(const block_iq4_xs *block, float *out) {
     }
 }
 
+static inline void decode_nvfp4(const block_nvfp4 *block, float *out) {
+    for (size_t group = 0; group < 4; group++) {
+        int8_t levels[16];
+        for (size_t i = 0; i < 8; i++) {
+            levels[i] = mxfp4_levels[block->codes[8 * group + i] & 15];
+            levels[i + 8] = mxfp4_levels[block->codes[8 * group + i] >> 4];
+        }
+        expand_scaled(levels, nvfp4_scale(block->scales[group]), out + 16 * group);
+    }
+}
+
 DEFINE_BLOCK_UNPACKER(static, q4_0, BLOCK_VALUES)
 DEFINE_BLOCK_UNPACKER(static, q4_1, BLOCK_VALUES)
 DEFINE_BLOCK_UNPACKER(static, q5_0, BLOCK_VALUES)
@@ -147,6 +158,7 @@ DEFINE_BLOCK_UNPACKER(static, q8_0, BLOCK_VALUES)
 DEFINE_BLOCK_UNPACKER(static, iq4_nl, BLOCK_VALUES)
 DEFINE_BLOCK_UNPACKER(static, mxfp4, BLOCK_VALUES)
 DEFINE_BLOCK_UNPACKER(static, iq4_xs, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, nvfp4, NVFP4_BLOCK_VALUES)
 
 /* ---- K-quants, which keep a code's bits in one or two planes, in runs of 32 codes ---- */
 
@@ -352,6 +364,10 @@ static const TypeTraits types[TYPE_COUNT] = {
     [TYPE_Q8_0] = {"Q8_0", BLOCK_VALUES, sizeof(block_q8_0), unpack_q8_0, 0},
     [TYPE_IQ4_NL] = {"IQ4_NL", BLOCK_VALUES, sizeof(block_iq4_nl), unpack_iq4_nl, 0},
     [TYPE_MXFP4] = {"MXFP4", BLOCK_VALUES, sizeof(block_mxfp4), unpack_mxfp4, 0},
+    [TYPE_NVFP4] = {"NVFP4", NVFP4_BLOCK_VALUES, sizeof(block_nvfp4), unpack_nvfp4, 0},
+    [TYPE_Q1_0] = {"Q1_0", Q1_0_BLOCK_VALUES, sizeof(block_q1_0), unpack_q1_0, 0},
+    [TYPE_TQ1_0] = {"TQ1_0", SUPER_BLOCK_VALUES, sizeof(block_tq1_0), unpack_tq1_0, 0},
+    [TYPE_TQ2_0] = {"TQ2_0", SUPER_BLOCK_VALUES, sizeof(block_tq2_0), unpack_tq2_0, 0},
     [TYPE_Q2_K] = {"Q2_K", SUPER_BLOCK_VALUES, sizeof(block_q2_k), unpack_q2_k, 0},
     [TYPE_Q3_K] = {"Q3_K", SUPER_BLOCK_VALUES, sizeof(block_q3_k), unpack_q3_k, 0},
     [TYPE_Q4_K] = {"Q4_K", SUPER_BLOCK_VALUES, sizeof(block_q4_k), unpack_q4_k, 0},
@@ -390,22 +406,22 @@ static const struct {
     uint16_t id;
     char name[14];
 } foreign_types[] = {
-    {4, "Q4_2"},         {5, "Q4_3"},        {9, "Q8_1"},         {15, "Q8_K"},
-    {31, "Q4_0_4_4"},    {32, "Q4_0_4_8"},   {33, "Q4_0_8_8"},    {34, "TQ1_0"},
-    {35, "TQ2_0"},       {36, "I2_S"},       {37, "IQ4_NL_4_8"},  {38, "IQ4_NL_8_8"},
-    {40, "NVFP4"},       {41, "Q1_0"},       {42, "Q2_0"},        {133, "Q6_0"},
-    {134, "IQ1_BN"},     {135, "IQ2_BN"},    {137, "IQ2_K"},      {138, "IQ3_K"},
-    {139, "IQ4_K"},      {140, "IQ5_K"},     {141, "IQ6_K"},      {144, "IQ4_KS"},
-    {145, "IQ2_KS"},     {146, "IQ4_KSS"},   {151, "Q8_KV"},      {152, "IQ5_KS"},
-    {153, "IQ2_KT"},     {154, "IQ3_KT"},    {155, "IQ4_KT"},     {156, "IQ3_KS"},
-    {157, "IQ2_KL"},     {158, "IQ1_KT"},    {202, "Q4_0_R8"},    {206, "Q5_0_R4"},
-    {208, "Q8_0_R8"},    {210, "Q2_K_R4"},   {211, "Q3_K_R4"},    {212, "Q4_K_R4"},
-    {213, "Q5_K_R4"},    {214, "Q6_K_R4"},   {216, "IQ2_XXS_R4"}, {217, "IQ2_XS_R4"},
-    {218, "IQ3_XXS_R4"}, {219, "IQ1_S_R4"},  {220, "IQ4_NL_R4"},  {221, "IQ3_S_R4"},
-    {222, "IQ2_S_R4"},   {223, "IQ4_XS_R8"}, {229, "IQ1_M_R4"},   {230, "BF16_R16"},
-    {233, "Q6_0_R4"},    {335, "IQ2_BN_R4"}, {337, "IQ2_K_R4"},   {338, "IQ3_K_R4"},
-    {339, "IQ4_K_R4"},   {340, "IQ5_K_R4"},  {344, "IQ4_KS_R4"},  {352, "IQ5_KS_R4"},
-    {353, "MXFP4_R8"},   {397, "Q8_K_R16"},  {398, "Q8_KV_R8"},   {399, "Q8_K_R8"},
+    {4, "Q4_2"},        {5, "Q4_3"},         {9, "Q8_1"},        {15, "Q8_K"},
+    {31, "Q4_0_4_4"},   {32, "Q4_0_4_8"},    {33, "Q4_0_8_8"},   {36, "I2_S"},
+    {37, "IQ4_NL_4_8"}, {38, "IQ4_NL_8_8"},  {42, "Q2_0"},       {43, "F8_E4M3"},
+    {133, "Q6_0"},      {134, "IQ1_BN"},     {135, "IQ2_BN"},    {137, "IQ2_K"},
+    {138, "IQ3_K"},     {139, "IQ4_K"},      {140, "IQ5_K"},     {141, "IQ6_K"},
+    {144, "IQ4_KS"},    {145, "IQ2_KS"},     {146, "IQ4_KSS"},   {151, "Q8_KV"},
+    {152, "IQ5_KS"},    {153, "IQ2_KT"},     {154, "IQ3_KT"},    {155, "IQ4_KT"},
+    {156, "IQ3_KS"},    {157, "IQ2_KL"},     {158, "IQ1_KT"},    {202, "Q4_0_R8"},
+    {206, "Q5_0_R4"},   {208, "Q8_0_R8"},    {210, "Q2_K_R4"},   {211, "Q3_K_R4"},
+    {212, "Q4_K_R4"},   {213, "Q5_K_R4"},    {214, "Q6_K_R4"},   {216, "IQ2_XXS_R4"},
+    {217, "IQ2_XS_R4"}, {218, "IQ3_XXS_R4"}, {219, "IQ1_S_R4"},  {220, "IQ4_NL_R4"},
+    {221, "IQ3_S_R4"},  {222, "IQ2_S_R4"},   {223, "IQ4_XS_R8"}, {229, "IQ1_M_R4"},
+    {230, "BF16_R16"},  {233, "Q6_0_R4"},    {335, "IQ2_BN_R4"}, {337, "IQ2_K_R4"},
+    {338, "IQ3_K_R4"},  {339, "IQ4_K_R4"},   {340, "IQ5_K_R4"},  {344, "IQ4_KS_R4"},
+    {352, "IQ5_KS_R4"}, {353, "MXFP4_R8"},   {397, "Q8_K_R16"},  {398, "Q8_KV_R8"},
+    {399, "Q8_K_R8"},
 };
 
 const TypeTraits *type_find(uint32_t id) {

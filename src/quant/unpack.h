@@ -1,4 +1,4 @@
-/* What the unpackers in types.c and unpack_iq.c share. Their inner loops have fixed lengths and
+/* What the unpackers in this folder share. Their inner loops have fixed lengths and
  * unaliased outputs, which is what compilers need to vectorise at -O2. */
 #ifndef SNUG_QUANT_UNPACK_H
 #define SNUG_QUANT_UNPACK_H
@@ -8,6 +8,7 @@
 
 RowUnpacker unpack_iq1_s, unpack_iq1_m, unpack_iq2_xxs, unpack_iq2_xs, unpack_iq2_s;
 RowUnpacker unpack_iq3_xxs, unpack_iq3_s;
+RowUnpacker unpack_q1_0, unpack_tq1_0, unpack_tq2_0;
 
 /* Defines unpack_<type> from decode_<type>, which turns one block_<type> into `values` floats. */
 #define DEFINE_BLOCK_UNPACKER(linkage, type, values)                                               \

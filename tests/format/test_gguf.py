@@ -3,6 +3,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from support import synthetic
 from support.checkpoints import (
     assert_holds,
     describe,
@@ -11,6 +12,7 @@ from support.checkpoints import (
     refusal,
     write_gguf,
 )
+from support.program import logits, snug
 
 ARRAYS = random_arrays()
 
@@ -111,7 +113,7 @@ DAMAGE = {
     "unaligned": (raw(tensors=[entry("a", offset=4)]), "not aligned"),
     "half a block": (raw(tensors=[entry("a", (48, 2), kind=8)]), "not whole Q8_0 blocks"),
     "five dimensions": (raw(tensors=[entry("a", (1,) * 5)]), "5 dimensions"),
-    "foreign type": (raw(tensors=[entry("a", kind=34)]), "tensor a has type TQ1_0"),
+    "foreign type": (raw(tensors=[entry("a", kind=42)]), "tensor a has type Q2_0"),
     "type of a fork": (raw(tensors=[entry("a", kind=139)]), "tensor a has type IQ4_K"),
     "type of safetensors": (raw(tensors=[entry("a", kind=64)]), "type unknown (id 64)"),
 }
@@ -144,3 +146,13 @@ def test_mutated_headers(tmp_path):
 
     arrays = {f"t{i}": np.zeros((1, 8), "f4") for i in range(4)}
     assert mutate(write_gguf(tmp_path / "m.gguf", arrays, prepare), seed=1, rounds=5000) > 1000
+
+
+def test_nvfp4_runs_with_input_scales_but_not_with_a_scale_for_a_whole_matrix(tmp_path):
+    def write(*extras):
+        return synthetic.write_gguf(tmp_path / "model.gguf", mix="NVFP4", extras=extras)
+
+    plain = logits(write(), [3, 4, 5])[0]
+    assert np.array_equal(logits(write("blk.0.ffn_up.input_scale"), [3, 4, 5])[0], plain)
+    refusal = snug("plan", write("blk.0.ffn_up.scale"), status=4).stderr
+    assert "blk.0.ffn_up.scale scales a whole matrix" in refusal

@@ -5,11 +5,11 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from support import rows
+from support import rows, synthetic
 
 QUANTISED = (
     "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS "
-    "IQ3_S IQ4_NL IQ4_XS MXFP4"
+    "IQ3_S IQ4_NL IQ4_XS MXFP4 NVFP4 TQ1_0 TQ2_0"
 ).split()
 # Root-mean-square error on normal values, with a margin of 2%.
 K_ERRORS = {"Q4_K": 0.073, "Q5_K": 0.037, "Q6_K": 0.018}
@@ -46,6 +46,23 @@ def test_random_blocks_unpack_as_in_the_gguf_package(name):
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(stored, kind)
     assert_same_bits(rows.unpack(name, columns, stored), expected)
+
+
+def test_q1_0_has_a_sign_for_each_bit_from_the_lowest():
+    """The gguf package cannot unpack it."""
+    generator = np.random.default_rng(4)
+    scales = generator.standard_normal((7, 9, 1)).astype("<f2")
+    bits = generator.integers(0, 2, (7, 9, 128), np.uint8)
+    blocks = [scales.view(np.uint8), np.packbits(bits, axis=2, bitorder="little")]
+    expected = np.where(bits, scales, -scales).astype(np.float32).reshape(7, -1)
+    assert_same_bits(rows.unpack("Q1_0", 9 * 128, np.concatenate(blocks, 2)), expected)
+
+
+@pytest.mark.parametrize("kind", synthetic.BLOCK_TYPES, ids=lambda kind: kind.name)
+def test_synthetic_rows_keep_their_inputs_scale(kind):
+    stored = synthetic.random_rows(np.random.default_rng(5), 64, 4096, kind)
+    lengths = np.linalg.norm(rows.unpack(kind.name, 4096, stored), axis=1)
+    assert lengths.mean() == pytest.approx(1, abs=0.2)
 
 
 def test_every_16_bit_float_unpacks():

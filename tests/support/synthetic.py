@@ -48,6 +48,18 @@ SHAPES = {
     "hybrid-0.8b": Shape(24, 1024, 3584, 8, 2, 248320, 262144, tied=True, head=256, delta_heads=16),
 }
 SHAPES["30b-a3b-8-layers"] = replace(SHAPES["30b-a3b"], layers=8)
+# For bench/survey.py. A model cut to a few layers has its vocabulary cut in proportion.
+SHAPES |= {
+    "narrow": Shape(32, 1024, 2816, 16, 4, 32000, 32768, tied=True),
+    "1.1b": Shape(22, 2048, 5632, 32, 4, 32000, 32768),
+    "1b-4-layers": replace(SHAPES["1b"], layers=4, vocabulary=32064),
+    "1b-8-layers": replace(SHAPES["1b"], layers=8, vocabulary=64128),
+    "8b-2-layers": replace(SHAPES["8b"], layers=2, vocabulary=8032),
+    "8b-4-layers": replace(SHAPES["8b"], layers=4, vocabulary=16032),
+    "70b-2-layers": replace(SHAPES["70b"], layers=2, vocabulary=3200),
+    "30b-a3b-3-layers": replace(SHAPES["30b-a3b"], layers=3, vocabulary=9504),
+    "hybrid-8-layers": replace(SHAPES["hybrid-0.8b"], layers=8, vocabulary=82784),
+}
 DELTA_HEAD_SIZE = 128
 DELTA_TAPS = 4
 ATTENTION_INTERVAL = 4
@@ -67,8 +79,40 @@ UNIT_SCALES = {
     Type.IQ4_NL: {0: 1 / 67},
     Type.IQ4_XS: {0: 1 / 1240},
 }
+# The same for the types below 4 bits that few devices multiply. IQ1_M has no such field.
+LOW_BIT_SCALES = {
+    Type.IQ1_S: {0: 1 / 7.4},
+    Type.IQ2_XXS: {0: 1 / 55},
+    Type.IQ2_XS: {0: 1 / 58},
+    Type.IQ2_S: {0: 1 / 59},
+    Type.IQ3_XXS: {0: 1 / 155},
+    Type.IQ3_S: {0: 1 / 145},
+    Type.TQ1_0: {52: 1 / 0.82},
+    Type.TQ2_0: {64: 1 / 0.71},
+    Type.Q1_0: {0: 1},
+}
+IQ1_M_UNIT_SCALE = 1 / 7.4
+FP4_UNIT_SCALE = 1 / 2.9
+BLOCK_TYPES = (*UNIT_SCALES, *LOW_BIT_SCALES, Type.IQ1_M, Type.MXFP4, Type.NVFP4)
 # Longer tensors repeat, out of step with their rows, so that large files are quick to write.
 FRESH_BLOCKS = 1_000_003
+
+
+def store_scales(blocks, kind, spread, gain):
+    """Gives random blocks the scales that make their weights' spread `spread` times `gain`."""
+    if kind == Type.MXFP4:
+        blocks[:, :1] = np.rint(np.log2(abs(spread) * FP4_UNIT_SCALE * gain)) + 127
+    elif kind == Type.NVFP4:
+        # E4M3 has eight codes to an octave, and steps of 2^-9 below code 8.
+        scales = abs(spread) * FP4_UNIT_SCALE * gain
+        codes = np.where(scales < 2**-6, scales * 2**9, 8 * (np.log2(scales) + 7))
+        blocks[:, :4] = np.clip(np.rint(codes) + (blocks[:, :4] & 1) - 1, 1, 126)
+    elif kind == Type.IQ1_M:
+        bits = (spread * IQ1_M_UNIT_SCALE * gain).astype("<f2").view("<u2")
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits >> np.arange(0, 16, 4) & 15) << 4
+    else:
+        for offset, scale in (UNIT_SCALES | LOW_BIT_SCALES)[kind].items():
+            blocks[:, offset : offset + 2] = (spread * scale * gain).astype("<f2").view(np.uint8)
 
 
 def random_rows(rng, rows, columns, kind, gain=1):
@@ -76,12 +120,12 @@ def random_rows(rng, rows, columns, kind, gain=1):
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     count = rows * columns // block_values
     fresh = min(count, FRESH_BLOCKS)
-    if kind in UNIT_SCALES:
+    if kind in BLOCK_TYPES:
         blocks = np.frombuffer(rng.bytes(fresh * block_bytes), np.uint8).reshape(fresh, -1).copy()
         spread = rng.uniform(0.5, 1.5, (fresh, 1)) * rng.choice([-1, 1], (fresh, 1))
-        for offset, scale in UNIT_SCALES[kind].items():
-            scales = (spread * scale * gain * columns**-0.5).astype("<f2")
-            blocks[:, offset : offset + 2] = scales.view(np.uint8)
+        if kind == Type.TQ2_0:  # No quantiser writes code 3, so it becomes 1, which means zero.
+            blocks &= ~((blocks & 0x55) << 1)
+        store_scales(blocks, kind, spread, gain * columns**-0.5)
     else:
         values = rng.standard_normal((fresh, 1), np.float32) * np.float32(gain * columns**-0.5)
         blocks = gguf.quantize(values.reshape(1, -1), kind).view(np.uint8)
@@ -225,10 +269,11 @@ def add_settings(writer, shape):
         writer.add_uint32("qwen35.full_attention_interval", ATTENTION_INTERVAL)
 
 
-def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False):
+def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False, extras=()):
     """A `hollow` file has holes for matrices, so it takes no time and no disk.
 
     Its norms and the last byte of each matrix are set, or it would be an unfinished download.
+    `extras` names further tensors of one value each.
     """
     writer = gguf.GGUFWriter(path, shape.architecture)
     add_settings(writer, shape)
@@ -241,6 +286,9 @@ def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False):
         suffix = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
         writer.add_tensor_info(name + suffix, stored, np.dtype(np.uint8), length, kind)
         entries.append((name, size, kind, length))
+    for name in extras:
+        writer.add_tensor_info(name, (1,), np.dtype(np.float32), 4)
+        entries.append((name, (1,), Type.F32, 4))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -195,6 +195,12 @@ bool weight_check_finite(WeightType type, const uint8_t *blocks, uint64_t bytes)
         return scales_are_finite(type, blocks, bytes, offsetof(block_q3_k, scale), 1);
     case TYPE_Q6_K:
         return scales_are_finite(type, blocks, bytes, offsetof(block_q6_k, scale), 1);
+    case TYPE_TQ1_0:
+        return scales_are_finite(type, blocks, bytes, offsetof(block_tq1_0, scale), 1);
+    case TYPE_TQ2_0:
+        return scales_are_finite(type, blocks, bytes, offsetof(block_tq2_0, scale), 1);
+    case TYPE_NVFP4: /* every byte is a finite scale */
+        return true;
     case TYPE_Q4_1:
     case TYPE_Q5_1:
     case TYPE_Q4_K:

@@ -10,6 +10,7 @@ pytestmark = needs_module
 
 F16_NAN, F16_INFINITY = 0x7E00, 0x7C00
 QUANTISED_CACHE = ("-ctk", "q8_0", "-ctv", "q8_0")
+SCALES = synthetic.UNIT_SCALES | synthetic.LOW_BIT_SCALES
 
 
 def write(folder, mix):
@@ -18,14 +19,14 @@ def write(folder, mix):
     return path, {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
 
 
-@pytest.mark.parametrize("kind", synthetic.UNIT_SCALES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", SCALES, ids=lambda kind: kind.name)
 def test_any_scale_of_a_block(tmp_path, kind):
     path, tensors = write(tmp_path, kind.name)
     run(path, *ON_GGML)
     tensor = tensors["blk.1.ffn_up.weight"]
     assert tensor.tensor_type == kind
     last_block = tensor.data[-1, -gguf.GGML_QUANT_SIZES[kind][1] :].view("<u2")
-    for offset in synthetic.UNIT_SCALES[kind]:
+    for offset in SCALES[kind]:
         kept = last_block[offset // 2]
         for last_block[offset // 2] in (F16_NAN, F16_INFINITY):
             assert "weights are damaged" in run(path, *ON_GGML, status=4).stderr
