@@ -40,7 +40,7 @@ bool os_folder_is_in_memory(const char *path);
 /* The memory that a file on tmpfs or ramfs occupies, or 0 for a file anywhere else. */
 uint64_t os_file_memory_bytes(OsFile file);
 
-/* The physical cores in the affinity mask, capped by the cgroup's CPU quota, and at least 1. */
+/* What os_count_cores returns, capped by the cgroup's CPU quota, and at least 1. */
 uint32_t os_usable_threads(const char *root);
 
 uint64_t os_peak_resident_bytes(void);

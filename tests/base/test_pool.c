@@ -1,5 +1,5 @@
 /* The thread pool: every task runs once, and idle threads sleep. */
-#include "base/pool.h"
+#include "base/pool_seats.h"
 #include "base/size.h"
 
 #include <setjmp.h>
@@ -36,6 +36,34 @@ static void each_task_runs_once_with_more_threads_than_cores(void **state) {
     pool_destroy(pool);
 }
 
+static void count_range(void *counts, uint64_t first, uint64_t end, uint32_t thread) {
+    for (uint64_t i = first; i < end; i++) {
+        ((uint32_t *)counts)[i] += thread < THREADS && first % 3 == 0;
+    }
+}
+
+static void each_task_runs_once_on_unequal_threads(void **state) {
+    (void)state;
+    static const OsSeat seats[THREADS] = {{0, 1}, {1, 1}, {0, 3}, {1, 3}, {7, 3},
+                                          {0, 6}, {1, 1}, {7, 6}, {0, 1}};
+    Ledger ledger;
+    ledger_init(&ledger, SIZE_HUGE);
+    Pool *pool;
+    assert_int_equal(pool_create_seated(&ledger, seats, THREADS, &pool, NULL), SNUG_OK);
+    assert_false(pool_is_uniform(pool));
+    assert_int_equal(pool_nodes(pool), 3);
+    for (uint32_t run = 0; run < 4000; run++) {
+        uint32_t counts[MOST_TASKS] = {0};
+        pool_run(pool, run % MOST_TASKS, count_task, counts);
+        pool_run_shrinking(pool, run % MOST_TASKS, 3, run % 7, count_range, counts);
+        for (uint32_t task = 0; task < MOST_TASKS; task++) {
+            assert_int_equal(counts[task], 2 * (task < run % MOST_TASKS));
+        }
+    }
+    pool_destroy(pool);
+    assert_int_equal(ledger.used, 0);
+}
+
 /* Counts the processor time of the process, which other load does not add to. */
 static void idle_threads_sleep_and_wake_again(void **state) {
     (void)state;
@@ -54,6 +82,7 @@ static void idle_threads_sleep_and_wake_again(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_task_runs_once_with_more_threads_than_cores),
+        cmocka_unit_test(each_task_runs_once_on_unequal_threads),
         cmocka_unit_test(idle_threads_sleep_and_wake_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

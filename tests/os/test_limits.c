@@ -1,7 +1,7 @@
 /* The limits, read from made-up /proc and /sys trees. */
 #include "base/size.h"
 #include "os/limits.h"
-#include "os/linux/proc.h"
+#include "os/linux/cores.h"
 
 #include <dlfcn.h>
 #include <ftw.h>

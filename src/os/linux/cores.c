@@ -1,81 +1,164 @@
-/* Counts physical cores with hwloc. Kept loaded, hwloc would hold 0.6 MiB of every budget, so it is
- * loaded once, asked which core each CPU belongs to, and unloaded. */
-#include "os/linux/proc.h"
+#include "os/linux/cores.h"
 
-#include <dlfcn.h>
-#include <hwloc.h>
-#include <pthread.h>
-#include <stdlib.h>
+#include "os/linux/topology.h"
 
-#define HWLOC_CALL(name) ((__typeof__(name) *)dlsym(library, #name))
+#include <unistd.h>
 
-/* For each CPU, 1 + the index of its core, or 0 if hwloc does not know the CPU. */
-static uint16_t core_of_cpu[MAX_CPUS];
+#define ANY_SLOWDOWN 0
 
-static void read_topology(void *library) {
-    hwloc_topology_t topology;
-    /* Releases before 2.1 have the same soname, but lack hwloc_topology_set_components. */
-    if (HWLOC_CALL(hwloc_topology_set_components) == NULL ||
-        HWLOC_CALL(hwloc_topology_init)(&topology) != 0) {
-        return;
-    }
-    /* The affinity mask may grow later, so CPUs that are forbidden now are included. */
-    HWLOC_CALL(hwloc_topology_set_flags)(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-    HWLOC_CALL(hwloc_topology_set_all_types_filter)(topology, HWLOC_TYPE_FILTER_KEEP_NONE);
-    HWLOC_CALL(hwloc_topology_set_type_filter)
-    (topology, HWLOC_OBJ_CORE, HWLOC_TYPE_FILTER_KEEP_ALL);
-    /* The x86 component would move this thread to every CPU in turn, to run CPUID there. */
-    HWLOC_CALL(hwloc_topology_set_components)
-    (topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
-    if (HWLOC_CALL(hwloc_topology_load)(topology) == 0) {
-        const int depth = HWLOC_CALL(hwloc_get_type_depth)(topology, HWLOC_OBJ_PU);
-        hwloc_obj_t cpu = HWLOC_CALL(hwloc_get_obj_by_depth)(topology, depth, 0);
-        for (; cpu != NULL; cpu = cpu->next_cousin) {
-            if (cpu->os_index < MAX_CPUS && cpu->parent->type == HWLOC_OBJ_CORE) {
-                core_of_cpu[cpu->os_index] = (uint16_t)(cpu->parent->logical_index + 1);
-            }
-        }
-    }
-    HWLOC_CALL(hwloc_topology_destroy)(topology);
+static bool mask_has(const CpuMask *mask, size_t index) {
+    return CPU_ISSET_S(index, sizeof *mask, mask->sets);
 }
 
-static void load_core_map(void) {
-    /* Only the environment can stop hwloc from printing warnings, and from loading its plug-ins,
-     * which bring in graphics and XML libraries. setenv is safe only while there is one thread. */
-    const bool is_alone = proc_number("", "proc/self/status", "Threads:", 0) == 1;
-    static const char *const settings[][2] = {{"HWLOC_PLUGINS_PATH", "/dev/null"},
-                                              {"HWLOC_HIDE_ERRORS", "2"}};
-    bool is_set[2];
-    for (size_t i = 0; i < 2; i++) {
-        is_set[i] = is_alone && getenv(settings[i][0]) == NULL &&
-                    setenv(settings[i][0], settings[i][1], 0) == 0;
-    }
-    void *library = dlopen("libhwloc.so.15", RTLD_LAZY | RTLD_LOCAL);
-    if (library != NULL) {
-        read_topology(library);
-        (void)dlclose(library);
-    }
-    for (size_t i = 0; i < 2; i++) {
-        if (is_set[i]) {
-            (void)unsetenv(settings[i][0]);
+static void mask_add(CpuMask *mask, size_t index) {
+    CPU_SET_S(index, sizeof *mask, mask->sets);
+}
+
+static uint32_t mask_count(const CpuMask *mask) {
+    return (uint32_t)CPU_COUNT_S(sizeof *mask, mask->sets);
+}
+
+/* The CPUs of an affinity mask. */
+typedef struct Allowed {
+    const CpuMask *mask;
+    const CpuFacts *facts;
+    size_t end; /* one past the highest CPU */
+    CpuGrade best;
+} Allowed;
+
+static Allowed allowed_by(const CpuMask *mask) {
+    Allowed allowed = {mask, topology_cpus(), 0, GRADE_WEAK};
+    for (uint32_t left = mask_count(mask); left > 0; allowed.end++) {
+        if (mask_has(mask, allowed.end)) {
+            const CpuGrade grade = allowed.facts[allowed.end].grade;
+            allowed.best = grade < allowed.best ? grade : allowed.best;
+            left--;
         }
     }
+    return allowed;
+}
+
+/* Slower cores have narrower vector units too, so these exceed the ratios of their ratings. */
+static uint16_t slowdown_of(const Allowed *allowed, size_t cpu) {
+    static const uint16_t slowdowns[] = {
+        [GRADE_FAST] = 1, [GRADE_SLOW] = 3, [GRADE_WEAK] = OS_MOST_SLOWDOWN};
+    return slowdowns[allowed->facts[cpu].grade] / slowdowns[allowed->best];
 }
 
 uint32_t cpu_mask_count_cores(const CpuMask *mask) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    (void)pthread_once(&once, load_core_map);
+    const Allowed allowed = allowed_by(mask);
     CpuMask cores = {0};
     uint32_t unknown = 0;
-    for (size_t cpu = 0; cpu < MAX_CPUS; cpu++) {
-        if (!CPU_ISSET_S(cpu, sizeof *mask, mask->sets)) {
+    for (size_t cpu = 0; cpu < allowed.end; cpu++) {
+        if (!mask_has(mask, cpu) || slowdown_of(&allowed, cpu) == OS_MOST_SLOWDOWN) {
             continue;
         }
-        if (core_of_cpu[cpu] == 0) {
+        if (allowed.facts[cpu].core == 0) {
             unknown++;
         } else {
-            CPU_SET_S(core_of_cpu[cpu] - 1U, sizeof cores, cores.sets);
+            mask_add(&cores, allowed.facts[cpu].core - 1U);
         }
     }
-    return unknown + (uint32_t)CPU_COUNT_S(sizeof cores, cores.sets);
+    return unknown + mask_count(&cores);
+}
+
+uint32_t os_count_cores(void) {
+    CpuMask mask;
+    return sched_getaffinity(0, sizeof mask, mask.sets) == 0
+               ? cpu_mask_count_cores(&mask)
+               : (uint32_t)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+/* ---- Choosing seats ---- */
+
+typedef struct Seating {
+    CpuMask cpus, cores; /* those that have a thread */
+    uint16_t node_threads[MAX_NODES];
+} Seating;
+
+/* The fastest free CPU of a free core, on the emptiest node. Returns `end` if there is none. */
+static size_t best_free_cpu(const Allowed *allowed, const Seating *taken) {
+    size_t best = allowed->end;
+    uint32_t best_cost = UINT32_MAX;
+    for (size_t cpu = 0; cpu < allowed->end; cpu++) {
+        const CpuFacts facts = allowed->facts[cpu];
+        const uint32_t cost = (uint32_t)facts.grade << 16 | taken->node_threads[facts.node];
+        if (cost < best_cost && mask_has(allowed->mask, cpu) && !mask_has(&taken->cpus, cpu) &&
+            (facts.core == 0 || !mask_has(&taken->cores, facts.core - 1U))) {
+            best = cpu;
+            best_cost = cost;
+        }
+    }
+    return best;
+}
+
+void cpu_mask_choose_seats(const CpuMask *mask, OsSeat *seats, uint32_t count) {
+    const Allowed allowed = allowed_by(mask);
+    Seating taken = {0};
+    for (uint32_t i = 0; i < count;) {
+        const size_t cpu = best_free_cpu(&allowed, &taken);
+        if (cpu == allowed.end) {
+            /* Every core has a thread, so another round begins. */
+            taken.cores = (CpuMask){0};
+            if (mask_count(&taken.cpus) == mask_count(mask)) {
+                taken.cpus = (CpuMask){0};
+            }
+            continue;
+        }
+        const CpuFacts facts = allowed.facts[cpu];
+        seats[i++] = (OsSeat){facts.node, slowdown_of(&allowed, cpu)};
+        mask_add(&taken.cpus, cpu);
+        if (facts.core != 0) {
+            mask_add(&taken.cores, facts.core - 1U);
+        }
+        taken.node_threads[facts.node]++;
+    }
+}
+
+void os_choose_seats(OsSeat *seats, uint32_t count) {
+    CpuMask mask;
+    if (count > 1 && sched_getaffinity(0, sizeof mask, mask.sets) == 0) {
+        cpu_mask_choose_seats(&mask, seats, count);
+        return;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        seats[i] = (OsSeat){0, 1};
+    }
+}
+
+/* ---- Moving threads ---- */
+
+/* A thread is never tied to one CPU, so that the scheduler can still dodge other programs. */
+static bool confine(uint32_t node, uint16_t slowdown, CpuMask *before) {
+    if (sched_getaffinity(0, sizeof *before, before->sets) != 0) {
+        return false;
+    }
+    const Allowed allowed = allowed_by(before);
+    CpuMask mask = {0};
+    for (size_t cpu = 0; cpu < allowed.end; cpu++) {
+        if (mask_has(before, cpu) && allowed.facts[cpu].node == node &&
+            (slowdown == ANY_SLOWDOWN || slowdown_of(&allowed, cpu) == slowdown)) {
+            mask_add(&mask, cpu);
+        }
+    }
+    return sched_setaffinity(0, sizeof mask, mask.sets) == 0;
+}
+
+void os_take_seat(OsSeat seat) {
+    CpuMask before;
+    (void)confine(seat.node, seat.slowdown, &before);
+}
+
+uint32_t os_current_node(void) {
+    const int cpu = sched_getcpu();
+    return cpu >= 0 && cpu < MAX_CPUS ? topology_cpus()[cpu].node : 0;
+}
+
+void os_run_on_node(uint32_t node, void (*body)(void *), void *argument) {
+    CpuMask before;
+    const bool has_moved = confine(node, ANY_SLOWDOWN, &before);
+    body(argument);
+    if (has_moved) {
+        (void)sched_setaffinity(0, sizeof before, before.sets);
+    }
 }

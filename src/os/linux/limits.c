@@ -1,5 +1,6 @@
 #include "os/limits.h"
 
+#include "os/cores.h"
 #include "os/linux/proc.h"
 
 #include <linux/magic.h>
@@ -216,10 +217,7 @@ static uint64_t cgroup_cpus(const Cgroup *cgroup) {
 }
 
 uint32_t os_usable_threads(const char *root) {
-    CpuMask mask;
-    uint64_t threads = sched_getaffinity(0, sizeof mask, mask.sets) == 0
-                           ? cpu_mask_count_cores(&mask)
-                           : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    uint64_t threads = os_count_cores();
     Cgroup cgroup;
     for (bool more = cgroup_find(root, "cpu", &cgroup); more; more = cgroup_ascend(&cgroup)) {
         const uint64_t quota = cgroup_cpus(&cgroup);

@@ -34,7 +34,4 @@ typedef struct CpuMask {
     cpu_set_t sets[MAX_CPUS / CPU_SETSIZE];
 } CpuMask;
 
-/* The hardware threads of one core count once. A CPU whose core is unknown counts as a core. */
-uint32_t cpu_mask_count_cores(const CpuMask *mask);
-
 #endif
