@@ -24,6 +24,9 @@ int os_pages_load(void *pages, uint64_t bytes);
 void os_pages_touch(void *memory, uint64_t bytes);
 /* Makes mapped pages the first that the kernel reclaims, unless another process maps them too. */
 void os_pages_mark_cold(void *pages, uint64_t bytes);
+/* Moves resident pages to a NUMA node, unless the first and the last are there already. Pages that
+ * another process maps stay. Returns false if the system refuses, or if the user chose a policy. */
+bool os_pages_move(void *memory, uint64_t bytes, uint32_t node);
 /* Gives allocated pages back to the system. Their addresses stay valid, and read as zeros. */
 void os_pages_discard(void *pages, uint64_t bytes);
 /* Frees a whole allocation or mapping, or its page-aligned tail. */

@@ -1,6 +1,7 @@
 #include "weights/store_parts.h"
 
 #include "plan/sizes.h"
+#include "weights/nodes.h"
 #include "weights/rows.h"
 
 #include <errno.h>
@@ -285,6 +286,10 @@ static snug_status grow_and_load(WeightStore *store, snug_error *error) {
             TRY(layer_load(store, layer, error));
             TRY(store_report_loaded(store, layer->missing_bytes, error));
         }
+    }
+    for (uint32_t i = 0; pool_nodes(store->pool) > 1 && i < store->buffer_count; i++) {
+        nodes_spread(store->pool, &store->buffers[i], os_pages_move);
+        TRY(store_check_shed(store, error));
     }
     return SNUG_OK;
 }

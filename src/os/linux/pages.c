@@ -3,9 +3,11 @@
 #include "os/linux/proc.h"
 
 #include <errno.h>
+#include <linux/mempolicy.h>
 #include <malloc.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #ifndef MADV_COLD
@@ -14,6 +16,8 @@
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22
 #endif
+
+#define PAGES_PER_MOVE 512
 
 uint64_t os_page_bytes(void) {
     return (uint64_t)sysconf(_SC_PAGESIZE);
@@ -79,6 +83,32 @@ void os_pages_touch(void *memory, uint64_t bytes) {
 
 void os_pages_mark_cold(void *pages, uint64_t bytes) {
     (void)madvise(pages, bytes, MADV_COLD);
+}
+
+/* This uses move_pages, since mbind would split the mapping, which mremap could then not resize. */
+bool os_pages_move(void *memory, uint64_t bytes, uint32_t node) {
+    char *const end = (char *)memory + bytes;
+    void *pages[PAGES_PER_MOVE] = {memory, end - 1};
+    int nodes[PAGES_PER_MOVE], found[PAGES_PER_MOVE] = {0}, policy = MPOL_DEFAULT;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) != 0 || policy != MPOL_DEFAULT ||
+        syscall(SYS_move_pages, 0, 2UL, pages, NULL, found, 0) != 0) {
+        return false;
+    }
+    if (found[0] == (int)node && found[1] == (int)node) {
+        return true;
+    }
+    const uint64_t step = os_page_bytes();
+    for (char *page = (char *)memory - (uintptr_t)memory % step; page < end;) {
+        size_t count = 0;
+        for (; count < PAGES_PER_MOVE && page < end; count++, page += step) {
+            pages[count] = page;
+            nodes[count] = (int)node;
+        }
+        if (syscall(SYS_move_pages, 0, count, pages, nodes, found, MPOL_MF_MOVE) < 0) {
+            return false;
+        }
+    }
+    return true;
 }
 
 void os_pages_discard(void *pages, uint64_t bytes) {
