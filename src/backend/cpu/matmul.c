@@ -1,6 +1,8 @@
 /* Matrix products: shares rows and tokens out among threads, and blocks them for the caches. */
 #include "backend/cpu/matmul.h"
 
+#include "base/pool_seats.h"
+
 #include <string.h>
 
 /* A pass multiplies PANEL_ROWS whole rows by at most this many tokens, so that its accumulators
@@ -178,6 +180,11 @@ static void scheduled_task(void *argument, uint32_t task, uint32_t thread) {
 void row_schedule_run(Pool *pool, uint64_t count, uint32_t step, uint32_t round_tasks,
                       uint64_t bytes, RangeTask *task, void *context) {
     const uint64_t max_tasks = size_div_up(bytes, MIN_TASK_BYTES);
+    if (!pool_is_uniform(pool)) {
+        const uint64_t tasks = size_min(max_tasks, (uint64_t)round_tasks << HALVINGS);
+        pool_run_shrinking(pool, count, step, count / size_max(tasks, 1), task, context);
+        return;
+    }
     RowSchedule rows = {count, step, 1, (uint32_t)size_min(round_tasks, max_tasks), task, context};
     while (rows.rounds <= HALVINGS && max_tasks >> rows.rounds >= rows.round_tasks) {
         rows.rounds++;
@@ -285,6 +292,11 @@ static uint32_t pass_tokens(uint32_t tokens, uint64_t min_passes) {
 static void panel_task(void *argument, uint32_t task, uint32_t thread) {
     const ParallelMatmul *product = argument;
     const uint32_t panels = (uint32_t)size_div_up(product->count, PANEL_ROWS);
+    if (pool_nodes(product->cpu->pool) > 1) {
+        /* A node's share of the tasks must be its share of the rows. */
+        const uint32_t passes = (uint32_t)size_div_up(product->matmul.tokens, product->task_tokens);
+        task = task % passes * panels + task / passes;
+    }
     run_pass(&product->matmul, task % panels * PANEL_ROWS, product->count,
              task / panels * product->task_tokens, product->task_tokens,
              cpu_thread_scratch(product->cpu, thread));
