@@ -1,16 +1,16 @@
 #!/usr/bin/env python3
-"""Draws the results of compare.py as an SVG bar chart: chart.py OUT.svg RESULTS.json..."""
+"""Draws the results of compare.py or survey.py as an SVG bar chart."""
 
+import argparse
 import json
-import sys
+import re
 from html import escape
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
+from engines import Row
 
 WIDTH, LABEL_WIDTH, LONGEST_BAR, BAR, GAP, MARGIN = 820, 270, 370, 15, 12, 16
-SNUG_COLOUR = "#0969da"
+SNUG_COLOUR, LOSS_COLOUR = "#0969da", "#cf222e"
 PEER_COLOURS = ["#8c959f", "#c8d1da", "#57606a"]
 
 
@@ -46,6 +46,7 @@ def draw_row(row: Row, top: int, colours: dict[str, str]) -> list[str]:
         shapes.append(text(LABEL_WIDTH + length + 6, y + 11, describe(row, name)))
     if "ratio" in row:
         style = 'text-anchor="end" font-size="16" font-weight="600"'
+        style += f' fill="{LOSS_COLOUR}"' if row["ratio"]["median"] < 1 else ""
         shapes.append(text(WIDTH - MARGIN, middle + 5, f"{row['ratio']['median']:.2f}x", style))
     return shapes
 
@@ -60,7 +61,7 @@ def draw(results: list[Row]) -> str:
     for index, (name, colour) in enumerate(colours.items()):
         x = MARGIN + 140 * index
         shapes += [box(x, 40, BAR, colour), text(x + BAR + 6, 51, name)]
-    shapes.append(text(WIDTH - MARGIN, 51, "against the faster peer", 'text-anchor="end"'))
+    shapes.append(text(WIDTH - MARGIN, 51, "against the fastest peer", 'text-anchor="end"'))
     top = 72
     for row in rows:
         shapes += draw_row(row, top, colours)
@@ -76,8 +77,24 @@ def draw(results: list[Row]) -> str:
     )
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, metavar="OUT.svg")
+    parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS.json")
+    parser.add_argument("--only", default="", help="a regular expression to find in 'MODEL WORK'")
+    parser.add_argument("--losses", action="store_true", help="also draw every ratio below 1")
+    arguments = parser.parse_args()
+    if arguments.out.suffix != ".svg":
+        parser.error(f"{arguments.out} does not end in .svg")
+
+    def is_drawn(row: Row) -> bool:
+        is_loss = arguments.losses and "ratio" in row and row["ratio"]["median"] < 1
+        return bool(is_loss or re.search(arguments.only, f"{row['model']} {row['work']}"))
+
+    loaded = [json.loads(path.read_bytes()) for path in arguments.results]
+    chosen = [result | {"rows": [*filter(is_drawn, result["rows"])]} for result in loaded]
+    arguments.out.write_text(draw(chosen), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or not sys.argv[1].endswith(".svg"):
-        sys.exit(__doc__)
-    loaded = [json.loads(Path(path).read_bytes()) for path in sys.argv[2:]]
-    Path(sys.argv[1]).write_text(draw(loaded), encoding="utf-8")
+    main()

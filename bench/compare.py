@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import Any
 
 import chart
-from chart import Row
-from engines import Engine, Flags, Peer, RunError, Sample, Snug, Work, words
+from engines import Engine, Flags, Peer, Row, RunError, Sample, Snug, Work, words
 
 ROOT = Path(__file__).resolve().parents[1]
 KINDS = ["prompt", "decode", "depth", "sequences", "start"]
 SHORT_PROMPT = 16
+NOISE = 1.03  # a change of flags must gain more than this
 
 
 def named(text: str) -> tuple[str, str]:
@@ -49,41 +49,61 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def listed(text: str) -> list[str]:
+    return text.split(",")
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that survey.py takes too."""
+    add = parser.add_argument
+    add("--peer", action="append", type=named, default=[], help="NAME=PATH of a llama-bench")
+    add("--snug", type=Path, default=ROOT / "build/snug", help="default: build/snug")
+    add("--rounds", type=positive, default=5, help="default: 5")
+    add("-t", "--threads", type=positive, help="default: the usable cores")
+    add("-p", "--prompt", type=positive, default=512, help="prompt tokens (default: 512)")
+    add("--no-limits", action="store_true", help="do not measure the machine's limits")
+    add("--json", type=Path, help="store every sample here")
+    add("--svg", type=Path, help="draw the chart here")
+
+
+def check_programs(
+    parser: argparse.ArgumentParser,
+    arguments: argparse.Namespace,
+    files: list[Path],
+    taken: tuple[str, ...] = ("snug",),
+) -> None:
+    names = [*taken, *(name for name, _ in arguments.peer)]
+    if len(set(names)) < len(names):
+        parser.error("each peer needs a name of its own")
+    for path in [arguments.snug, *files, *(Path(path) for _, path in arguments.peer)]:
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    add_shared_arguments(parser)
     add = parser.add_argument
     add("models", nargs="+", type=Path, help="GGUF files")
-    add("--peer", action="append", type=named, default=[], help="NAME=PATH of a llama-bench")
     add("--flags", action="append", type=named, default=[], help="NAME=FLAGS: skips the search")
-    add("--snug", type=Path, default=ROOT / "build/snug", help="default: build/snug")
     add("--work", help=f"some of {','.join(KINDS)} (default: all, or none with --cap)")
     add("--cap", action="append", type=size, default=[], help="decode under this memory cap")
-    add("--rounds", type=positive, default=5, help="default: 5")
-    add("-t", "--threads", type=positive, help="default: the usable cores")
-    add("-p", "--prompt", type=positive, default=512, help="prompt tokens (default: 512)")
     add("-n", "--new", type=positive, default=64, help="new tokens (default: 64)")
     add("-d", "--depth", type=positive, default=4096, help="default: 4096")
     add("-np", "--sequences", type=positive, default=8, help="default: 8")
-    add("--no-limits", action="store_true", help="do not measure the machine's limits")
-    add("--json", type=Path, help="store every sample here")
-    add("--svg", type=Path, help="draw the chart here")
     arguments = parser.parse_args()
 
     default_work = [] if arguments.cap else KINDS
     arguments.work = arguments.work.split(",") if arguments.work else default_work
     if unknown := set(arguments.work) - set(KINDS):
         parser.error(f"--work takes {','.join(KINDS)}, not {','.join(unknown)}")
+    check_programs(parser, arguments, arguments.models)
     names = ["snug", *(name for name, _ in arguments.peer)]
-    if len(set(names)) < len(names):
-        parser.error("each peer needs a name of its own")
     for name, text in arguments.flags:
         if name not in names or len(text.split()) % 2:
             parser.error(f"--flags takes snug or a peer's name, then flags with values: '{name}'")
-    for path in [arguments.snug, *arguments.models, *(Path(path) for _, path in arguments.peer)]:
-        if not path.is_file():
-            parser.error(f"{path} is not a file")
     return arguments
 
 
@@ -118,7 +138,7 @@ def best_flags(peer: Peer, model: Path, work: Work) -> Flags:
     for flag, values in choices.items():
         for value in values[1:]:
             trial = best | {flag: value}
-            if (trial_rate := rate(trial)) > 1.03 * best_rate:
+            if (trial_rate := rate(trial)) > NOISE * best_rate:
                 best, best_rate = trial, trial_rate
     return best
 
@@ -153,10 +173,18 @@ def compare(engines: list[Engine], model: Path, work: Work, arguments: argparse.
                 outcomes[engine.name]["error"] = str(failure)
                 del samples[engine.name]
 
-    rates = {name: [sample.rate for sample in series] for name, series in samples.items()}
     for name, series in samples.items():
-        outcomes[name] |= spread(rates[name]) | {"samples": rates[name]}
         outcomes[name]["disk_read_bytes"] = [sample.disk_bytes for sample in series]
+    rates = {name: [sample.rate for sample in series] for name, series in samples.items()}
+    return summarize(model, work, outcomes, rates)
+
+
+def summarize(
+    model: Path, work: Work, outcomes: dict[str, Row], rates: dict[str, list[float]]
+) -> Row:
+    """`rates` has a rate for each round from each engine that finished them all."""
+    for name, series in rates.items():
+        outcomes[name] |= spread(series) | {"samples": series}
     row: Row = {"model": model.stem, "work": work.label, "kind": work.kind, "engines": outcomes}
     ours = rates.pop("snug", None)
     if ours and rates:
@@ -166,21 +194,35 @@ def compare(engines: list[Engine], model: Path, work: Work, arguments: argparse.
     return row
 
 
-def json_of(*command: object) -> Any:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+def run(*command: object) -> bytes:
+    done = subprocess.run([str(word) for word in command], capture_output=True)
     if done.returncode != 0:
-        sys.exit(done.stderr.strip())
-    return json.loads(done.stdout)
+        sys.exit(done.stderr.decode(errors="replace").strip())
+    return done.stdout
+
+
+def json_of(*command: object) -> Any:
+    return json.loads(run(*command))
+
+
+def layer_matrices(tensors: list[Row]) -> list[Row]:
+    return [t for t in tensors if len(t["shape"]) > 1 and t["name"].startswith("blk.")]
+
+
+def bytes_per_token(tensors: list[Row], share_of_experts: float = 1) -> float:
+    sizes = {tensor["name"]: tensor["bytes"] for tensor in tensors}
+    total: float = sizes.get("output.weight") or sizes["token_embd.weight"]
+    for tensor in layer_matrices(tensors):
+        total += tensor["bytes"] * (share_of_experts if len(tensor["shape"]) > 2 else 1)
+    return total
 
 
 def ceilings(tensors: list[Row], limits: Row) -> dict[str, float]:
     """Tokens a second if decoding only read the weights, and a prompt only multiplied by them."""
-    matrices = {tensor["name"]: tensor for tensor in tensors if len(tensor["shape"]) > 1}
-    layers = [tensor for name, tensor in matrices.items() if name.startswith("blk.")]
-    head = matrices.get("output.weight") or matrices["token_embd.weight"]
+    layers = layer_matrices(tensors)
     if any(len(tensor["shape"]) > 2 for tensor in layers):
         return {}  # a token uses only some experts
-    result = {"decode": limits["bytes_per_second"] / sum(t["bytes"] for t in [*layers, head])}
+    result = {"decode": limits["bytes_per_second"] / bytes_per_token(tensors)}
     if limits["int8_operations_per_second"]:
         seconds = 0.0
         for tensor in layers:
@@ -224,6 +266,14 @@ def processor_name() -> str:
     return match[1] if match else platform.machine()
 
 
+def store(results: Row, arguments: argparse.Namespace) -> None:
+    """Called as rows arrive, so that an interrupted run keeps what it has."""
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    if arguments.svg:
+        arguments.svg.write_text(chart.draw([results]), encoding="utf-8")
+
+
 def main() -> int:
     arguments = parse_arguments()
     snug = arguments.snug.absolute()
@@ -247,11 +297,7 @@ def main() -> int:
                 row["share_of_limit"] = row["engines"]["snug"]["median"] / ceiling[work.kind]
             print_row(row)
             rows.append(row)
-            # Written after every row, so that an interrupted run keeps what it has.
-            if arguments.json:
-                arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-            if arguments.svg:
-                arguments.svg.write_text(chart.draw([results]), encoding="utf-8")
+            store(results, arguments)
     if limits:
         print_limits(limits)
     return int(any("error" in row["engines"]["snug"] for row in rows))

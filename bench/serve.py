@@ -14,12 +14,14 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.request import Request, urlopen
 
 from compare import ROOT, positive
+from engines import Flags, Rates, RunError, Snug, Work, random_tokens, words
 
 sys.path.insert(0, str(ROOT / "tests"))
 from support.serving import CHAT, TEXT, Server, serving  # noqa: E402
@@ -45,6 +47,33 @@ def total_rate(server: Server, clients: int, tokens: int, rng: random.Random) ->
         return sum(pool.map(stream, prompts)) / (time.perf_counter() - started)
 
 
+class ServingSnug(Snug):
+    """Does work whose `via` is serve through the server."""
+
+    def launch_for(self, work: Work) -> Hashable:
+        return work.via if work.via == "serve" else super().launch_for(work)
+
+    def measure_together(self, model: Path, works: list[Work], flags: Flags) -> Rates:
+        if works[0].via != "serve":
+            return super().measure_together(model, works, flags)
+        rng = random.Random()
+
+        def rate(server: Server, work: Work) -> float:
+            if work.new:
+                return total_rate(server, work.sequences, work.new, rng)
+            started = time.perf_counter()
+            answer = server.post(TEXT, {"prompt": random_tokens(work.prompt), "max_tokens": 1})
+            return int(answer.json()["usage"]["prompt_tokens"]) / (time.perf_counter() - started)
+
+        sizes = ["-t", self.threads, "-np", max(work.sequences for work in works)]
+        try:
+            with serving(model, *sizes, *words(flags), program=self.program) as server:
+                total_rate(server, 1, 4, rng)  # touches the weights
+                return {work: rate(server, work) for work in works}
+        except (AssertionError, LookupError, OSError) as cause:
+            raise RunError(f"the server failed ({cause!r})") from cause
+
+
 def take_turn(server: Server, messages: list[Any], question: str) -> tuple[float, Any]:
     """Adds a question and its answer. Returns the seconds to its first text, and its usage."""
     messages.append({"role": "user", "content": question})
@@ -64,9 +93,9 @@ def take_turn(server: Server, messages: list[Any], question: str) -> tuple[float
 
 def text_of(server: Server, tokens: int, rng: random.Random) -> str:
     """About so many tokens. A prompt that is too long comes back with its count."""
-    words = rng.choices(WORDS, k=2 * CONTEXT)
-    counted = server.post(TEXT, {"prompt": " ".join(words)}).json()["error"]["prompt_tokens"]
-    return " ".join(words[: len(words) * tokens // counted])
+    chosen = rng.choices(WORDS, k=2 * CONTEXT)
+    counted = server.post(TEXT, {"prompt": " ".join(chosen)}).json()["error"]["prompt_tokens"]
+    return " ".join(chosen[: len(chosen) * tokens // counted])
 
 
 def time_clients(server: Server, arguments: argparse.Namespace, rng: random.Random) -> float:

@@ -278,6 +278,8 @@ def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False, extras=()):
     writer = gguf.GGUFWriter(path, shape.architecture)
     add_settings(writer, shape)
     add_vocabulary(writer, shape.vocabulary)
+    # OpenVINO needs this key, whatever its value.
+    writer.add_file_type(getattr(gguf.LlamaFileType, f"MOSTLY_{mix}", gguf.LlamaFileType.GUESSED))
     entries = []
     for name, _, size in tensors(shape):
         kind = type_of(name, size, shape, mix)
