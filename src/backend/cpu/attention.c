@@ -14,7 +14,6 @@
 #define SEGMENT_TOKENS (CACHE_SEGMENT_PAGES * CACHE_PAGE_TOKENS)
 /* Flash-decoding computes this many segments at once, and holds them in the shared scratch. */
 #define WAVE_SEGMENTS 16
-#define BLOCK_ROWS 48
 #define MIN_BLOCK_ROWS 12
 #define TASKS_PER_THREAD 4
 /* The tasks of up to this many sequences share one run of the thread pool. */
@@ -29,12 +28,14 @@
  * head are numbered as [tokens][group]. */
 typedef struct AttentionArgs {
     const CpuBackend *cpu;
+    const AttentionKernel *kernel;
     const AttentionOp *attention;
     const AttentionSpan *span;
     const float *queries, *keys, *values, *sinks;
     float *out;
     uint32_t group;              /* query heads per KV head */
     uint32_t block_rows, blocks; /* queries per tile, and tiles per KV head */
+    uint32_t tile_heads;         /* KV heads per tile; above 1 only if `blocks` is 1 */
     uint32_t wave;               /* the first segment being computed */
     uint64_t key_bytes, head_bytes;
     uint32_t first_segment, end_segment; /* what this call covers of the span's segments */
@@ -49,10 +50,12 @@ typedef struct SpanBatch {
     PoolTask *task;
 } SpanBatch;
 
-/* A task's tile of queries, laid out in its thread's scratch. */
+/* A task's tile of queries, laid out in its thread's scratch: a block for each of its KV heads. */
 typedef struct QueryTile {
-    QueryBlock block;
-    QueryRow rows[BLOCK_ROWS];
+    QueryBlock block; /* the first */
+    uint32_t count;   /* of all its queries */
+    QueryRow rows[QUERY_BLOCK_ROWS];
+    uint64_t heads[QUERY_BLOCK_ROWS]; /* each row's index in the span's [tokens][heads] */
     uint32_t kv_head;
     uint64_t first_row;
     SoftmaxState *totals, *parts;
@@ -70,15 +73,14 @@ uint64_t cpu_cache_page_bytes(const AttentionOp *attention, CacheTypes types) {
 }
 
 static uint64_t plane_floats(uint32_t head_size) {
-    return (uint64_t)attention_padded(head_size) * (CACHE_PAGE_TOKENS + MAX_LANES);
+    return (uint64_t)attention_padded(head_size) * CACHE_PAGE_TOKENS;
 }
 
 CpuScratchSize cpu_attention_scratch(const CpuKernels *kernels, const AttentionOp *attention,
                                      uint32_t tokens, uint32_t context) {
     (void)kernels;
     const uint64_t state = softmax_bytes(attention->head_size);
-    const uint64_t rows =
-        size_min((uint64_t)tokens * (attention->heads / attention->kv_heads), BLOCK_ROWS);
+    const uint64_t rows = size_min((uint64_t)tokens * attention->heads, QUERY_BLOCK_ROWS);
     const uint64_t floats =
         plane_floats(attention->head_size) + rows * (CACHE_PAGE_TOKENS + attention->head_size);
     const uint64_t segments = size_min(size_div_up(context, SEGMENT_TOKENS), WAVE_SEGMENTS);
@@ -147,8 +149,8 @@ static void store_task(void *argument, uint32_t task, uint32_t thread) {
         const uint64_t at =
             ((position - span->position) * args->attention->kv_heads + kv_head) * size;
         const uint32_t slot = position % CACHE_PAGE_TOKENS;
-        args->cpu->kernels->store_key(&keys, slot, args->keys + at, size);
-        args->cpu->kernels->store_value(&values, slot, args->values + at, size);
+        args->kernel->store_key(&keys, slot, args->keys + at, size);
+        args->kernel->store_value(&values, slot, args->values + at, size);
     }
 }
 
@@ -188,22 +190,13 @@ static void softmax_merge(const AttentionArgs *args, SoftmaxState *totals, Softm
                           uint32_t count) {
     const uint32_t size = args->attention->head_size;
     for (uint32_t i = 0; i < count; i++) {
-        args->cpu->kernels->merge(softmax_at(totals, size, i), softmax_at(parts, size, i), size);
+        args->kernel->merge(softmax_at(totals, size, i), softmax_at(parts, size, i), size);
     }
 }
 
 static void softmax_finish(const AttentionArgs *args, SoftmaxState *state, float *out) {
-    const float inverse = 1.0F / state->total;
-    for (uint32_t i = 0; i < args->attention->head_size; i++) {
-        out[i] = softmax_values(state)[i] * inverse;
-    }
-}
-
-/* Returns the index, in the span's [tokens][heads], of query `i` of the tile. */
-static uint64_t head_index(const AttentionArgs *args, const QueryTile *tile, uint32_t i) {
-    const uint64_t row = tile->first_row + i;
-    return (row / args->group * args->attention->kv_heads + tile->kv_head) * args->group +
-           row % args->group;
+    args->cpu->kernels->scale(softmax_values(state), 1.0F / state->total, NULL, 0, out,
+                              args->attention->head_size);
 }
 
 /* Loads a task's tile of queries. The first tasks get the last tokens, which take longest. */
@@ -211,45 +204,63 @@ static void query_tile_load(const AttentionArgs *args, uint32_t task, uint32_t t
                             QueryTile *tile) {
     const AttentionOp *attention = args->attention;
     const uint32_t size = attention->head_size;
-    tile->kv_head = task / args->blocks;
+    tile->kv_head = task / args->blocks * args->tile_heads;
     tile->first_row = (uint64_t)(args->blocks - 1 - task % args->blocks) * args->block_rows;
     const uint32_t count = (uint32_t)size_min(
         (uint64_t)args->span->tokens * args->group - tile->first_row, args->block_rows);
+    tile->count = count * args->tile_heads;
     tile->totals = (SoftmaxState *)cpu_thread_scratch(args->cpu, thread);
-    tile->parts = softmax_at(tile->totals, size, count);
-    float *plane = (float *)softmax_at(tile->parts, size, count);
+    tile->parts = softmax_at(tile->totals, size, tile->count);
+    float *plane = (float *)softmax_at(tile->parts, size, tile->count);
     float *scores = plane + plane_floats(size);
     float *queries = scores + (uint64_t)count * CACHE_PAGE_TOKENS;
     tile->block = (QueryBlock){size, count, attention->cap, tile->rows, queries, scores, plane};
 
-    for (uint32_t i = 0; i < count; i++) {
-        const uint64_t head = head_index(args, tile, i);
-        const uint32_t position = args->span->position + (uint32_t)(head / attention->heads);
-        tile->rows[i] =
-            (QueryRow){window_start(attention, position), position,
-                       attention->slopes ? attention->slopes[head % attention->heads] : 0};
-        for (uint32_t d = 0; d < size; d++) {
-            *queries++ = args->queries[head * size + d] * attention->scale;
-        }
+    for (uint64_t i = 0; i < tile->count; i++) {
+        const uint64_t row = tile->first_row + i % count;
+        const uint64_t head = (tile->kv_head + i / count) * args->group + row % args->group;
+        const uint32_t position = args->span->position + (uint32_t)(row / args->group);
+        tile->heads[i] = row / args->group * attention->heads + head;
+        const float step = args->kernel->load_query(args->queries + tile->heads[i] * size,
+                                                    attention->scale, size, queries + i * size);
+        tile->rows[i] = (QueryRow){window_start(attention, position), position,
+                                   attention->slopes ? attention->slopes[head] : 0, step};
     }
 }
 
-static void attend_segment(const AttentionArgs *args, const QueryTile *tile, uint32_t segment,
-                           SoftmaxState *states) {
-    const QueryBlock *block = &tile->block;
-    const uint64_t last = size_min(block->rows[block->count - 1].position,
-                                   (uint64_t)args->end_segment * SEGMENT_TOKENS - 1);
-    const uint64_t start = (uint64_t)segment * SEGMENT_TOKENS;
-    softmax_clear(states, block->head_size, block->count);
-    for (uint64_t at = size_max(start, size_round_down(block->rows[0].first, CACHE_PAGE_TOKENS));
-         at <= last && at < start + (uint64_t)SEGMENT_TOKENS; at += CACHE_PAGE_TOKENS) {
-        uint8_t *head = head_in_page(args, (uint32_t)at, tile->kv_head);
-        const uint8_t *next =
-            head_in_page(args, (uint32_t)size_min(at + CACHE_PAGE_TOKENS, last), tile->kv_head);
+/* Reads the tile's heads of the page at `position`. `following` is what to prefetch after them. */
+static void attend_heads(const AttentionArgs *args, const QueryTile *tile, uint32_t position,
+                         const uint8_t *following, SoftmaxState *states) {
+    QueryBlock block = tile->block;
+    uint8_t *head = head_in_page(args, position, tile->kv_head);
+    for (uint32_t i = 1; i <= args->tile_heads; i++, head += args->head_bytes) {
+        const uint8_t *next = i < args->tile_heads ? head + args->head_bytes
+                              : following          ? following
+                                                   : head;
         const CachePlane keys = {args->span->types.key, head, next};
         const CachePlane values = {args->span->types.value, head + args->key_bytes,
                                    next + args->key_bytes};
-        args->cpu->kernels->attend(block, (uint32_t)at, &keys, &values, states);
+        args->kernel->attend(&block, position, &keys, &values, states);
+        block.rows += block.count;
+        block.queries += (uint64_t)block.count * block.head_size;
+        states = softmax_at(states, block.head_size, block.count);
+    }
+}
+
+/* The task goes on to the segments before `end`, so their pages are worth prefetching. */
+static void attend_segment(const AttentionArgs *args, const QueryTile *tile, uint32_t segment,
+                           uint64_t end, SoftmaxState *states) {
+    const QueryBlock *block = &tile->block;
+    const uint64_t last =
+        size_min(block->rows[block->count - 1].position, end * SEGMENT_TOKENS - 1);
+    const uint64_t start = (uint64_t)segment * SEGMENT_TOKENS;
+    softmax_clear(states, block->head_size, tile->count);
+    for (uint64_t at = size_max(start, size_round_down(block->rows[0].first, CACHE_PAGE_TOKENS));
+         at <= last && at < start + (uint64_t)SEGMENT_TOKENS; at += CACHE_PAGE_TOKENS) {
+        const uint64_t next = at + CACHE_PAGE_TOKENS;
+        attend_heads(args, tile, (uint32_t)at,
+                     next <= last ? head_in_page(args, (uint32_t)next, tile->kv_head) : NULL,
+                     states);
     }
 }
 
@@ -265,35 +276,38 @@ static void block_task(void *argument, uint32_t task, uint32_t thread) {
     QueryTile tile;
     query_tile_load(args, task, thread, &tile);
     const uint32_t size = tile.block.head_size;
-    const uint32_t count = tile.block.count;
+    const uint32_t count = tile.count;
     if (!args->begins || !args->finishes) {
         const uint64_t rows = (uint64_t)args->span->tokens * args->group;
         tile.totals = shared_state(args, 0, tile.kv_head * rows + tile.first_row);
     }
     for (uint32_t i = 0; args->begins && i < count; i++) {
-        softmax_begin(args, softmax_at(tile.totals, size, i), head_index(args, &tile, i));
+        softmax_begin(args, softmax_at(tile.totals, size, i), tile.heads[i]);
     }
     const uint64_t end =
         size_min(tile.block.rows[count - 1].position / SEGMENT_TOKENS + 1, args->end_segment);
     for (uint64_t segment =
              size_max(tile.block.rows[0].first / SEGMENT_TOKENS, args->first_segment);
          segment < end; segment++) {
-        attend_segment(args, &tile, (uint32_t)segment, tile.parts);
+        attend_segment(args, &tile, (uint32_t)segment, end, tile.parts);
         softmax_merge(args, tile.totals, tile.parts, count);
     }
     for (uint32_t i = 0; args->finishes && i < count; i++) {
-        softmax_finish(args, softmax_at(tile.totals, size, i),
-                       args->out + head_index(args, &tile, i) * size);
+        softmax_finish(args, softmax_at(tile.totals, size, i), args->out + tile.heads[i] * size);
     }
+}
+
+static uint32_t tile_count(const AttentionArgs *args) {
+    return args->blocks * (args->attention->kv_heads / args->tile_heads);
 }
 
 static void segment_task(void *argument, uint32_t task, uint32_t thread) {
     const AttentionArgs *args = argument;
-    const uint32_t blocks = args->blocks * args->attention->kv_heads;
+    const uint32_t index = task / tile_count(args);
     QueryTile tile;
-    query_tile_load(args, task % blocks, thread, &tile);
-    attend_segment(args, &tile, args->wave + task / blocks,
-                   shared_state(args, 1 + task / blocks, head_index(args, &tile, 0)));
+    query_tile_load(args, task % tile_count(args), thread, &tile);
+    attend_segment(args, &tile, args->wave + index, args->wave + index + 1,
+                   shared_state(args, 1 + index, tile.heads[0]));
 }
 
 /* Flash-decoding: splits one token's context among threads, as its heads give too few tasks. */
@@ -305,8 +319,7 @@ static void attend_by_segments(AttentionArgs *args) {
     }
     for (args->wave = args->first_segment; args->wave < end; args->wave += WAVE_SEGMENTS) {
         const uint32_t segments = (uint32_t)size_min(end - args->wave, WAVE_SEGMENTS);
-        pool_run(args->cpu->pool, segments * args->blocks * attention->kv_heads, segment_task,
-                 args);
+        pool_run(args->cpu->pool, segments * tile_count(args), segment_task, args);
         for (uint32_t i = 0; i < segments; i++) {
             softmax_merge(args, shared_state(args, 0, 0), shared_state(args, 1 + i, 0),
                           attention->heads);
@@ -315,6 +328,19 @@ static void attend_by_segments(AttentionArgs *args) {
     for (uint64_t head = 0; args->finishes && head < attention->heads; head++) {
         softmax_finish(args, shared_state(args, 0, head), args->out + head * attention->head_size);
     }
+}
+
+/* The heads of a page are adjacent, and memory is fastest in long runs. A tile therefore takes as
+ * many KV heads as fit and still leave `tiles` of them. */
+static uint32_t choose_tile_heads(const AttentionArgs *args, uint64_t tiles) {
+    const uint32_t kv_heads = args->attention->kv_heads;
+    const uint64_t fitting = QUERY_BLOCK_ROWS / ((uint64_t)args->span->tokens * args->group);
+    uint32_t heads =
+        args->blocks > 1 ? 1 : (uint32_t)size_max(size_min(fitting, kv_heads / tiles), 1);
+    while (kv_heads % heads != 0) {
+        heads--;
+    }
+    return heads;
 }
 
 static void attend_spans(SpanBatch *run) {
@@ -326,7 +352,7 @@ static void attend_spans(SpanBatch *run) {
     }
     const uint32_t block_rows = (uint32_t)size_min(
         size_round_up(size_div_up(tokens * attention->heads, all_tasks), MIN_BLOCK_ROWS),
-        BLOCK_ROWS);
+        QUERY_BLOCK_ROWS);
     uint64_t products = 0;
     for (uint32_t i = 0; i < run->count; i++) {
         AttentionArgs *args = &run->spans[i];
@@ -335,12 +361,16 @@ static void attend_spans(SpanBatch *run) {
         const uint32_t last = span->position + span->tokens - 1;
         args->block_rows = block_rows;
         args->blocks = (uint32_t)size_div_up((uint64_t)span->tokens * args->group, block_rows);
-        run->tasks[i] = args->blocks * attention->kv_heads;
-        if (span->tokens == 1 && run->tasks[i] < all_tasks &&
-            args->end_segment - args->first_segment > 1) {
+        const uint64_t segments =
+            size_min(size_sub(args->end_segment, args->first_segment), WAVE_SEGMENTS);
+        const bool has_few_heads = (uint64_t)args->blocks * attention->kv_heads < all_tasks;
+        if (span->tokens == 1 && segments >= (has_few_heads ? 2 : all_tasks)) {
+            args->tile_heads = choose_tile_heads(args, size_div_up(all_tasks, segments));
             attend_by_segments(args);
             run->tasks[i] = 0;
         } else {
+            args->tile_heads = choose_tile_heads(args, size_div_up(all_tasks, run->count));
+            run->tasks[i] = tile_count(args);
             const uint64_t width = (uint64_t)attention->heads * attention->head_size;
             products = size_add(products, size_mul(span->tokens * width, last + 1 - first));
         }
@@ -361,19 +391,21 @@ static void attend_within(const CpuBackend *cpu, const AttentionOp *attention,
         const uint32_t own_first = window_start(attention, span->position) / SEGMENT_TOKENS;
         const uint64_t own_end = size_div_up(span->position + span->tokens, SEGMENT_TOKENS);
         AttentionArgs *args = &run.spans[run.count];
-        *args = (AttentionArgs){.cpu = cpu,
-                                .attention = attention,
-                                .span = span,
-                                .queries = input->queries + row * width,
-                                .keys = input->keys ? input->keys + row * kv_width : NULL,
-                                .values = input->keys ? input->values + row * kv_width : NULL,
-                                .sinks = input->sinks,
-                                .group = attention->heads / attention->kv_heads,
-                                .key_bytes = plane_bytes(attention, span->types.key),
-                                .first_segment = (uint32_t)size_max(first, own_first),
-                                .end_segment = (uint32_t)size_min(end, own_end),
-                                .begins = first <= own_first,
-                                .finishes = end >= own_end};
+        *args =
+            (AttentionArgs){.cpu = cpu,
+                            .kernel = cpu->kernels->attention(span->types, attention->head_size),
+                            .attention = attention,
+                            .span = span,
+                            .queries = input->queries + row * width,
+                            .keys = input->keys ? input->keys + row * kv_width : NULL,
+                            .values = input->keys ? input->values + row * kv_width : NULL,
+                            .sinks = input->sinks,
+                            .group = attention->heads / attention->kv_heads,
+                            .key_bytes = plane_bytes(attention, span->types.key),
+                            .first_segment = (uint32_t)size_max(first, own_first),
+                            .end_segment = (uint32_t)size_min(end, own_end),
+                            .begins = first <= own_first,
+                            .finishes = end >= own_end};
         args->out = out + row * width;
         args->head_bytes = args->key_bytes + plane_bytes(attention, span->types.value);
         row += span->tokens;

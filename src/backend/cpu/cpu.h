@@ -223,7 +223,8 @@ void cpu_delta_net(const CpuBackend *cpu, const DeltaNetOp *net, const DeltaNetI
 
 #define CACHE_PAGE_TOKENS 64
 
-/* Keys and values are each TYPE_F16 or, if the head size divides by 32, TYPE_Q8_0 or TYPE_Q4_0. */
+/* Keys and values are each TYPE_F16 or, if the head size divides by 32, TYPE_Q8_0 or TYPE_Q4_0.
+ * TYPE_F16 has the size and range of f16, but a kernel may hold int16 with a scale in its place. */
 typedef struct CacheTypes {
     WeightType key, value;
 } CacheTypes;

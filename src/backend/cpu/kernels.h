@@ -83,17 +83,18 @@ typedef struct MatmulKernel {
 /* ---- Attention ---- */
 
 /* A plane is the keys or the values of one KV head in one page, and a page is [kv_heads][2] planes.
- * A plane is [slots][head_size], except that f16 keys are transposed to [head_size][slots]. */
+ * Its layout belongs to the AttentionKernel. */
 typedef struct CachePlane {
     WeightType type;
     uint8_t *bytes;
-    const uint8_t *ahead; /* the same plane of the next page, to prefetch */
+    const uint8_t *ahead; /* the same plane of what is read next, to prefetch */
 } CachePlane;
 
 /* One head of one token, which attends to positions `first` to `position` with ALiBi `slope`. */
 typedef struct QueryRow {
     uint32_t first, position;
     float slope;
+    float step; /* what AttentionKernel.load_query returned */
 } QueryRow;
 
 /* One query's online softmax: the running maximum score and the sum of exp(score − maximum). The
@@ -119,17 +120,48 @@ static inline float *softmax_values(SoftmaxState *state) {
     return (float *)(state + 1);
 }
 
+#define QUERY_BLOCK_ROWS 48
+
 /* A tile of queries that share a KV head, in order of position. */
 typedef struct QueryBlock {
     uint32_t head_size, count;
     float cap; /* soft cap of the scores; or 0 */
     const QueryRow *rows;
-    const float *queries; /* [count][head_size], already scaled */
+    const float *queries; /* [count][head_size], from AttentionKernel.load_query */
     float *scores;        /* scratch: [count][CACHE_PAGE_TOKENS] */
-    float *plane;         /* scratch: [CACHE_PAGE_TOKENS + MAX_LANES][padded head_size] */
+    float *plane;         /* scratch: [CACHE_PAGE_TOKENS][padded head_size] */
 } QueryBlock;
 
-/* ---- The gated delta rule ---- */
+typedef struct AttentionKernel {
+    void (*store_key)(const CachePlane *plane, uint32_t slot, const float *key, uint32_t size);
+    void (*store_value)(const CachePlane *plane, uint32_t slot, const float *values, uint32_t size);
+    /* Writes query × scale in the kernel's own form, and returns what a 1 in it is worth. */
+    float (*load_query)(const float *query, float scale, uint32_t size, float *out);
+    /* Updates each query's online softmax with the page that starts at `position`. */
+    void (*attend)(const QueryBlock *block, uint32_t position, const CachePlane *keys,
+                   const CachePlane *values, SoftmaxState *states);
+    void (*merge)(SoftmaxState *into, SoftmaxState *part, uint32_t head_size);
+} AttentionKernel;
+
+/* ---- Recurrent ops ---- */
+
+#define CONVOLVE_COLUMNS 256
+
+/* Up to CONVOLVE_COLUMNS columns of a convolution. The pointers are at the first of them. */
+typedef struct ConvolveRange {
+    uint32_t taps, columns, tokens;
+    uint64_t stride;     /* floats from row to row of `state`, `in` and `out` */
+    const float *kernel; /* [columns][taps] */
+    const float *state, *in;
+    float *out;
+} ConvolveRange;
+
+/* Returns row `row` of the history, which is the state's rows followed by the input's. */
+static inline const float *convolve_history(const ConvolveRange *range, uint64_t row) {
+    const uint32_t kept = range->taps - 1;
+    return row < kept ? range->state + row * range->stride
+                      : range->in + (row - kept) * range->stride;
+}
 
 #define DELTA_TOKENS 32
 /* A head's state is stored as [strips][key_size][DELTA_STRIP]. The last strip may be narrower. */
@@ -159,13 +191,9 @@ struct CpuKernels {
     void (*add_rows)(const RowList *rows, const float *factors, uint32_t first, uint32_t columns,
                      float *out);
 
-    void (*store_key)(const CachePlane *plane, uint32_t slot, const float *key, uint32_t size);
-    void (*store_value)(const CachePlane *plane, uint32_t slot, const float *values, uint32_t size);
-    /* Updates each query's online softmax with the page that starts at `position`. */
-    void (*attend)(const QueryBlock *block, uint32_t position, const CachePlane *keys,
-                   const CachePlane *values, SoftmaxState *states);
-    void (*merge)(SoftmaxState *into, SoftmaxState *part, uint32_t head_size);
+    const AttentionKernel *(*attention)(CacheTypes types, uint32_t head_size);
 
+    void (*convolve)(const ConvolveRange *range);
     void (*delta_rule)(const DeltaChunk *chunk);
 
     float (*largest)(const float *in, uint32_t count);

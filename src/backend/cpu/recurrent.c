@@ -4,8 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#define CONVOLVE_COLUMNS 256
-
 /* ---- Causal convolution. The state is the last taps − 1 input rows, oldest first. ---- */
 
 typedef struct ConvolveArgs {
@@ -16,37 +14,22 @@ typedef struct ConvolveArgs {
     uint32_t tokens;
 } ConvolveArgs;
 
-/* Returns row `row` of the history, which is the state's rows followed by the input's. */
-static const float *history_row(const ConvolveArgs *args, uint64_t row) {
-    const uint32_t kept = args->convolve->taps - 1;
-    return row < kept ? args->state + row * args->convolve->columns
-                      : args->in + (row - kept) * args->convolve->columns;
-}
-
 static void convolve_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const ConvolveArgs *args = argument;
     const uint64_t columns = args->convolve->columns;
-    const uint32_t taps = args->convolve->taps;
-    const uint32_t count = (uint32_t)(end - first);
-    _Alignas(CACHE_LINE) float weights[CPU_MAX_TAPS][CONVOLVE_COLUMNS];
-    _Alignas(CACHE_LINE) float sums[CONVOLVE_COLUMNS];
-    for (uint32_t tap = 0; tap < taps; tap++) {
-        for (uint32_t i = 0; i < count; i++) {
-            weights[tap][i] = args->kernel[(first + i) * taps + tap];
-        }
-    }
-    for (uint64_t token = 0; token < args->tokens; token++) {
-        for (uint32_t tap = 0; tap < taps; tap++) {
-            args->kernels->affine(history_row(args, token + tap) + first, weights[tap],
-                                  tap > 0 ? sums : NULL, sums, count);
-        }
-        args->kernels->activate(ACTIVATION_SILU, sums, NULL, args->out + token * columns + first,
-                                count);
-    }
-    for (uint64_t row = 0; row + 1 < taps; row++) {
-        memmove(args->state + row * columns + first, history_row(args, args->tokens + row) + first,
-                count * sizeof(float));
+    const ConvolveRange range = {.taps = args->convolve->taps,
+                                 .columns = (uint32_t)(end - first),
+                                 .tokens = args->tokens,
+                                 .stride = columns,
+                                 .kernel = args->kernel + first * args->convolve->taps,
+                                 .state = args->state + first,
+                                 .in = args->in + first,
+                                 .out = args->out + first};
+    args->kernels->convolve(&range);
+    for (uint64_t row = 0; row + 1 < range.taps; row++) {
+        memmove(args->state + row * columns + first, convolve_history(&range, args->tokens + row),
+                range.columns * sizeof(float));
     }
 }
 

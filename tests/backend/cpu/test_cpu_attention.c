@@ -70,13 +70,14 @@ static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32
     return out;
 }
 
-static void check_head(Checker *test, const Problem *task, uint64_t token, uint64_t head,
-                       const float *out) {
+/* Computes one head of one token by the definition. */
+static void define_head(const Problem *task, uint64_t token, uint64_t head, double *out) {
     const AttentionOp *attention = &task->attention;
     const uint64_t size = attention->head_size;
     const uint64_t at = (token * attention->heads + head) * size;
     double sums[512] = {0};
-    double total = task->sinks ? exp((double)task->sinks[head]) : 0;
+    double highest = task->sinks ? task->sinks[head] : -INFINITY;
+    double total = task->sinks ? 1 : 0;
     for (uint64_t key = attention->window ? size_sub(token + 1, attention->window) : 0;
          key <= token; key++) {
         const uint64_t kv_at =
@@ -86,16 +87,35 @@ static void check_head(Checker *test, const Problem *task, uint64_t token, uint6
             score += (double)task->queries[at + d] * task->keys[kv_at + d];
         }
         score *= attention->scale;
-        const double share =
-            exp((attention->cap ? attention->cap * tanh(score / attention->cap) : score) -
-                (attention->slopes ? attention->slopes[head] * (double)(token - key) : 0));
+        score = (attention->cap ? attention->cap * tanh(score / attention->cap) : score) -
+                (attention->slopes ? attention->slopes[head] * (double)(token - key) : 0);
+        /* Outliers give scores whose exponential is beyond a double. */
+        const double kept = score > highest ? exp(highest - score) : 1;
+        highest = fmax(highest, score);
+        const double share = exp(score - highest);
         for (uint64_t d = 0; d < size; d++) {
-            sums[d] += share * task->values[kv_at + d];
+            sums[d] = sums[d] * kept + share * task->values[kv_at + d];
         }
-        total += share;
+        total = total * kept + share;
     }
     for (uint64_t d = 0; d < size; d++) {
-        CHECK(test, fabs(out[at + d] - sums[d] / total) < 2e-5);
+        out[d] = sums[d] / total;
+    }
+}
+
+/* Heads of whole runs of 32 may be multiplied as integer codes. Those round a score by about
+ * 1e-5 × |query| × |key| × scale, which is 6e-4 for the widest head here, and the values reach 2.
+ * The limit is one step of an f16 at 2. Quantised keys take their length from their scales, which
+ * about doubles it. check_rounding has the tighter bound, on the average. */
+static void check_head(Checker *test, const Problem *task, uint64_t token, uint64_t head,
+                       const float *out) {
+    const uint64_t size = task->attention.head_size;
+    const double coded = task->types.key == TYPE_F16 ? 0x1p-9 : 0x1p-8;
+    double expected[512];
+    define_head(task, token, head, expected);
+    for (uint64_t d = 0; d < size; d++) {
+        CHECK(test, fabs(out[(token * task->attention.heads + head) * size + d] - expected[d]) <
+                        (size % 32 == 0 ? coded : 2e-5));
     }
 }
 
@@ -127,6 +147,104 @@ static void check_problem(Checker *test, Problem task) {
     }
     CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, 37, true), size));
     CHECK(test, same_bits(whole, solve(test, test->one_thread, &task, 1, false), size));
+    guarded_release(test);
+}
+
+/* Returns a copy that is rounded to a cache type. */
+static const float *rounded_to(Checker *test, WeightType type, const float *values, size_t count) {
+    float *out = guarded_floats(test, count);
+    for (size_t first = 0; first < count; first += 32) {
+        float extreme = 0;
+        for (size_t i = first; i < first + 32; i++) {
+            extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
+        }
+        const float step = extreme / (type == TYPE_Q4_0 ? -8 : 127);
+        for (size_t i = first; i < first + 32; i++) {
+            out[i] = type == TYPE_F16
+                         ? f16_to_float(f16_from_float(values[i]))
+                         : fminf(roundf(values[i] / step), type == TYPE_Q4_0 ? 7 : 127) *
+                               f16_to_float(f16_from_float(step));
+        }
+    }
+    return out;
+}
+
+/* Bell-shaped values. Two channels of each head are moved by `outlier`, as Qwen2's biases do. */
+static const float *random_heads(Checker *test, size_t count, uint32_t size, float outlier) {
+    float *floats = guarded_floats(test, count);
+    for (size_t i = 0; i < count; i++) {
+        floats[i] = i % (size / 2) == size / 2 - 3 ? outlier : 0;
+        for (uint32_t term = 0; term < 3; term++) {
+            floats[i] += (float)random_bits(test) * 0x1p-31F - 1;
+        }
+    }
+    return floats;
+}
+
+/* The error must be within 5% of that of exact arithmetic on rounded inputs: keys and values in
+ * the cache's type, and queries in f16, or Q8_0 for a quantised cache, as llama.cpp has them. */
+static void check_rounding(Checker *test, WeightType type, uint32_t size, float key_outlier,
+                           float query_outlier) {
+    enum { TOKENS = 150, HEADS = 2 };
+    const size_t count = (size_t)TOKENS * size;
+    const Problem task = {.attention = {.heads = HEADS,
+                                        .kv_heads = 1,
+                                        .head_size = size,
+                                        .scale = 2 / sqrtf((float)size)},
+                          .types = {type, type},
+                          .tokens = TOKENS,
+                          .queries = random_heads(test, HEADS * count, size, query_outlier),
+                          .keys = random_heads(test, count, size, key_outlier),
+                          .values = random_heads(test, count, size, 0)};
+    Problem rounded = task;
+    rounded.queries =
+        rounded_to(test, type == TYPE_F16 ? TYPE_F16 : TYPE_Q8_0, task.queries, HEADS * count);
+    rounded.keys = rounded_to(test, type, task.keys, count);
+    rounded.values = rounded_to(test, type, task.values, count);
+    const float *out = solve(test, test->one_thread, &task, TOKENS, false);
+    double ours = 0, theirs = 0;
+    for (uint64_t row = 0; row < (uint64_t)TOKENS * HEADS; row++) {
+        double exact[512], peer[512];
+        define_head(&task, row / HEADS, row % HEADS, exact);
+        define_head(&rounded, row / HEADS, row % HEADS, peer);
+        for (uint64_t d = 0; d < size; d++) {
+            ours += pow(out[row * size + d] - exact[d], 2);
+            theirs += pow(peer[d] - exact[d], 2);
+        }
+    }
+    (void)snprintf(test->subject, sizeof test->subject, "%s of %u, outliers %g and %g: %.3f times",
+                   type_find(type)->name, size, key_outlier, query_outlier, sqrt(ours / theirs));
+    /* Where the cache's own rounding is nearly all of both errors, chance decides the rest. */
+    CHECK(test, sqrt(ours / theirs) < 1.05);
+    guarded_release(test);
+}
+
+/* Equal codes of the largest size, with equal weights, give the largest sums that int32 must hold.
+ */
+static void check_extremes(Checker *test, WeightType type, uint32_t size, float magnitude) {
+    enum { TOKENS = CACHE_PAGE_TOKENS + 1 };
+    const size_t count = (size_t)TOKENS * size;
+    float *same = guarded_floats(test, count), *keys = guarded_floats(test, count);
+    for (size_t i = 0; i < count; i++) {
+        same[i] = keys[i] = magnitude;
+    }
+    /* The last key scores far lower than the others, unless their sums wrap. */
+    memset(keys + count - size, 0, size * sizeof *keys);
+    float *values = memcpy(guarded_floats(test, count), keys, count * sizeof *keys);
+    const float scale = magnitude != 0 ? 30 / (magnitude * magnitude * (float)size) : 1;
+    const Problem task = {
+        .attention = {.heads = 1, .kv_heads = 1, .head_size = size, .scale = scale},
+        .types = {type, type},
+        .tokens = TOKENS,
+        .queries = same,
+        .keys = keys,
+        .values = values};
+    (void)snprintf(test->subject, sizeof test->subject, "%u times %g in %s", size, magnitude,
+                   type_find(type)->name);
+    const float *out = solve(test, test->one_thread, &task, TOKENS, false);
+    for (size_t i = 0; i < count; i++) {
+        CHECK(test, fabsf(out[i] - magnitude) <= 1e-3F * fabsf(magnitude) + 1e-9F);
+    }
     guarded_release(test);
 }
 
@@ -307,6 +425,7 @@ static void check_all_parts(Checker *test) {
          .types = {TYPE_Q8_0, TYPE_Q4_0}},
         {.attention = {.heads = 1, .kv_heads = 1, .head_size = 32},
          .types = {TYPE_Q4_0, TYPE_Q8_0}},
+        {.attention = {.heads = 8, .kv_heads = 8, .head_size = 32}, .types = {TYPE_F16, TYPE_F16}},
     };
     for (size_t i = 0; i < COUNT_OF(tasks); i++) {
         check_parts(test, tasks[i]);
@@ -331,6 +450,9 @@ static void check_set(Checker *test) {
         {2, 1, 64, 70, 150, true, {TYPE_Q4_0, TYPE_Q4_0}},
         {2, 2, 32, 0, 66, false, {TYPE_F16, TYPE_Q8_0}},
         {2, 1, 32, 0, 66, false, {TYPE_Q8_0, TYPE_Q4_0}},
+        {7, 1, 160, 0, 70, false, {TYPE_Q4_0, TYPE_F16}},
+        {15, 3, 96, 40, 100, true, {TYPE_F16, TYPE_F16}},
+        {16, 8, 32, 0, 70, false, {TYPE_Q8_0, TYPE_Q8_0}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         check_problem(test, (Problem){.attention = {.heads = cases[i].heads,
@@ -353,9 +475,18 @@ static void check_set(Checker *test) {
     }
     check_sequences(test);
     check_all_parts(test);
-    check_poisoned_key(test, TYPE_F16);
-    check_poisoned_key(test, TYPE_Q8_0);
-    check_poisoned_key(test, TYPE_Q4_0);
+    check_rounding(test, TYPE_F16, 256, 0, 0);
+    static const WeightType types[] = {TYPE_F16, TYPE_Q8_0, TYPE_Q4_0};
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        check_poisoned_key(test, types[i]);
+        check_rounding(test, types[i], 64, 0, 0);
+        check_rounding(test, types[i], 128, 100, 0);
+        check_rounding(test, types[i], 128, 100, 20);
+        check_extremes(test, types[i], 32, -60000);
+        check_extremes(test, types[i], 128, 0.01F);
+        check_extremes(test, types[i], 128, 0);
+        check_extremes(test, types[i], 512, 1);
+    }
 }
 
 int main(void) {

@@ -45,11 +45,12 @@ INLINE void delta_recall(const DeltaChunk *chunk, DeltaTile tile, vf *recalled) 
     }
 }
 
-INLINE void delta_step(const DeltaChunk *chunk, DeltaTile tile, uint64_t token, vf *recalled) {
+INLINE void delta_step(const DeltaChunk *chunk, DeltaTile tile, uint64_t token, bool is_last,
+                       vf *recalled) {
     const uint64_t size = chunk->key_size;
     const float *key = chunk->scratch + token * 2 * size;
     const float *query = key + size;
-    const float *next_key = token + 1 < chunk->tokens ? query + size : key;
+    const float *next_key = is_last ? key : query + size;
     const float *values = chunk->values + token * chunk->in_stride + tile.column;
     const vf decay = vf_splat(chunk->decays[token]);
     const vf epsilon = vf_splat(DELTA_FLOOR);
@@ -62,6 +63,11 @@ INLINE void delta_step(const DeltaChunk *chunk, DeltaTile tile, uint64_t token, 
     }
     _Pragma("GCC unroll 2") for (uint64_t row = 0; row < size; row++) {
         float *cells = tile.state + row * tile.stride;
+        /* The next strip, or the next head's first, is read straight after this one. */
+        const uintptr_t next = (uintptr_t)cells + size * tile.stride * sizeof(float);
+        for (uint64_t at = 0; is_last && at < tile.vectors * sizeof(vf); at += CACHE_LINE) {
+            __builtin_prefetch((const void *)(next + at), 0, 3);
+        }
         const vf factors[] = {vf_splat(key[row]), vf_splat(query[row]), vf_splat(next_key[row])};
         UNROLLED for (uint64_t v = 0; v < tile.vectors; v++) {
             const vf kept = vf_fma(vf_load_some(cells + v * LANES, tile.lanes), decay, epsilon);
@@ -80,9 +86,10 @@ INLINE void delta_step(const DeltaChunk *chunk, DeltaTile tile, uint64_t token, 
 INLINE void delta_run_tile(const DeltaChunk *chunk, DeltaTile tile) {
     vf recalled[DELTA_VECTORS];
     delta_recall(chunk, tile, recalled);
-    for (uint64_t token = 0; token < chunk->tokens; token++) {
-        delta_step(chunk, tile, token, recalled);
+    for (uint64_t token = 0; token + 1 < chunk->tokens; token++) {
+        delta_step(chunk, tile, token, false, recalled);
     }
+    delta_step(chunk, tile, chunk->tokens - 1, true, recalled);
 }
 
 static void delta_rule(const DeltaChunk *chunk) {

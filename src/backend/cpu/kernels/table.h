@@ -4,6 +4,7 @@
 
 #include "backend/cpu/kernels/add_rows.h"
 #include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/convolve.h"
 #include "backend/cpu/kernels/decoders.h"
 #include "backend/cpu/kernels/delta.h"
 
@@ -37,10 +38,8 @@ const CpuKernels SET_TABLE = {
     .gemv = {SET_GEMV_KERNELS},
 #endif
     .add_rows = add_rows,
-    .store_key = cache_store_key,
-    .store_value = cache_store_value,
-    .attend = attend_page,
-    .merge = attend_merge,
+    .attention = attention_kernel,
+    .convolve = convolve_range,
     .delta_rule = delta_rule,
     .largest = row_max_abs,
     .norm = row_norm,
