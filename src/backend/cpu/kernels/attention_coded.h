@@ -169,7 +169,9 @@ INLINE void page_softmax(const QueryBlock *block, uint32_t position, uint32_t sl
 static void coded_attend(const QueryBlock *block, uint32_t position, const CachePlane *keys,
                          const CachePlane *values, SoftmaxState *states) {
     const uint32_t size = block->head_size;
-    const bool is_half = block->rows[block->count - 1].position - position < RUN_VALUES;
+    /* A few queries wait for memory, and half a page would leave holes in their prefetches. */
+    const bool is_half =
+        block->count > PAIR_ROWS && block->rows[block->count - 1].position - position < RUN_VALUES;
     const uint32_t slots = is_half ? RUN_VALUES : CACHE_PAGE_TOKENS;
     _Alignas(CACHE_LINE) float steps[2][CACHE_PAGE_TOKENS];
     PageRows rows;
@@ -184,11 +186,11 @@ static void coded_attend(const QueryBlock *block, uint32_t position, const Cache
     }
     const uintptr_t start = (uintptr_t)keys->bytes;
     const uintptr_t end = (uintptr_t)values->bytes + coded_plane_bytes(values->type, size);
-    /* Four bursts prefetch the quarter of the codes that the products leave. */
+    /* Four bursts prefetch the half of the codes that the products leave. */
     Lookahead ahead = {.at = size_min(start + LOOKAHEAD_BYTES, end),
                        .end = end,
                        .jump = (uintptr_t)keys->ahead - end,
-                       .burst = size * (code_bits(keys->type) + code_bits(values->type)) / 2};
+                       .burst = size * (code_bits(keys->type) + code_bits(values->type))};
     product_run(&(PairProduct){.rows = block->count,
                                .left = (const uint8_t *)block->queries,
                                .left_stride = size,

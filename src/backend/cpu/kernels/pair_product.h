@@ -102,7 +102,7 @@ INLINE void product_tile(PairProduct *product, PairTile tile) {
     uint64_t stored = 0;
     do {
         const uint64_t row = stored / tile.bits * RUN_ROWS + stored % tile.bits;
-        lookahead_step(&product->ahead, (tile.vectors * LANES * 3 + CACHE_LINE - 1) / CACHE_LINE,
+        lookahead_step(&product->ahead, (tile.vectors * LANES * 2 + CACHE_LINE - 1) / CACHE_LINE,
                        product->ahead.pace * tile.vectors / PAIR_VECTORS);
         tile_add(product, tile, left + row * 4, right,
                  strip->fractions + fraction_index(tile.is_key, row, tile.column), sums);
@@ -150,15 +150,15 @@ INLINE void product_of_packed(PairProduct *product, uint32_t bits, bool is_key, 
     product_of_pairs(product);
 }
 
-/* Moves `ahead` on by three quarters of the strip, evenly over the time that the product takes. */
+/* Moves `ahead` on by half of the strip, evenly over the time that the product takes. */
 static void product_run(PairProduct *product, Lookahead *ahead, uint32_t *scratch) {
     const Strip strip = product->right;
     const bool is_packed = strip.bits < 16 && product->rows <= 2 * PACKED_ROWS;
     const uint32_t bands = is_packed ? (product->rows + PACKED_ROWS - 1) / PACKED_ROWS
                                      : (product->rows + PAIR_ROWS - 1) / PAIR_ROWS;
     product->ahead = *ahead;
-    product->ahead.pace = (PAIR_COLUMNS * 3 + bands - 1) / bands;
-    ahead->at += (uint64_t)strip.runs * strip.bits * strip.stride * 3;
+    product->ahead.pace = (PAIR_COLUMNS * 2 + bands - 1) / bands;
+    ahead->at += (uint64_t)strip.runs * strip.bits * strip.stride * 2;
     if (strip.bits == 16) {
         product_of_pairs(product);
     } else if (strip.bits == 8 && strip.is_key) {
