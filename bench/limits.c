@@ -2,6 +2,7 @@
  * prints them as JSON:  limits THREADS
  * The arithmetic is that of AVX-512 or else AVX2; on other processors those rates are null. */
 #include <pthread.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -97,14 +98,33 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+/* Gives a thread a CPU of its own, since some systems let short runs share one. */
+static void bind_thread(pthread_attr_t *attributes, size_t index) {
+    cpu_set_t allowed, own;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    index %= (size_t)CPU_COUNT(&allowed);
+    size_t cpu = 0;
+    while (!CPU_ISSET(cpu, &allowed) || index-- > 0)
+        cpu++;
+    CPU_ZERO(&own);
+    CPU_SET(cpu, &own);
+    pthread_attr_setaffinity_np(attributes, sizeof own, &own);
+}
+
 static double rate_of(Workload *workload, Share *shares, size_t threads) {
     pthread_t workers[MAX_THREADS];
     double start = now(), done = 0;
-    for (size_t i = 0; i < threads; i++)
-        if (pthread_create(&workers[i], NULL, workload, &shares[i]) != 0) {
+    for (size_t i = 0; i < threads; i++) {
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes);
+        bind_thread(&attributes, i);
+        if (pthread_create(&workers[i], &attributes, workload, &shares[i]) != 0) {
             fputs("limits: cannot start a thread\n", stderr);
             exit(1);
         }
+        pthread_attr_destroy(&attributes);
+    }
     for (size_t i = 0; i < threads; i++) {
         pthread_join(workers[i], NULL);
         done += shares[i].work;

@@ -686,9 +686,7 @@ typedef struct snug_generate_options {
     float presence_penalty, frequency_penalty; /* OpenAI's, over the new tokens */
     const snug_logit_bias *biases;
     size_t bias_count;
-    /* Take from the cache only what gives a cold run's logits, bit for bit. Greedy settings imply
-     * it: a temperature or top_p of at most 0.01, a top_k of 1, or a min_p of 0.99 or more. */
-    bool exact_reuse;
+    bool exact_reuse; /* has no effect: on the CPU, a cached prefix never changes a logit */
     /* Prefixes are reused only within one scope. Give each user their own: a hit in the cache tells
      * what an earlier prompt was. */
     uint64_t cache_scope;
@@ -737,8 +735,7 @@ SNUG_API size_t snug_token_spelling(const snug_model *model, int32_t id, char *b
                                     size_t capacity);
 
 /* ---- Jobs: generations that share a session's passes. These calls allocate only KV cache pages
- * and weights, within the plan. On the CPU, the tokens of a job that is greedy or has `exact_reuse`
- * do not depend on any other job. ---- */
+ * and weights, within the plan. On the CPU, a job's logits depend on its own tokens alone. ---- */
 
 typedef struct snug_job snug_job;
 

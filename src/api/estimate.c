@@ -132,7 +132,7 @@ static snug_status time_multiply(Estimator *estimator, const Weight *weight,
     Trial trial;
     TRY(trial_open(estimator, cpu_matmul_scratch(estimator->plan->request.kernels, format, 1),
                    (uint64_t)format->columns + rows, &trial));
-    const MatmulInput input = {.values = trial.values, .tokens = 1, .path = MATMUL_FUSED};
+    const MatmulInput input = {.values = trial.values, .tokens = 1};
     cpu_matmul_prepare(&trial.cpu, format, &input);
     while (trial_next(estimator, &trial)) {
         cpu_matmul(&trial.cpu, format, &input, estimator->sample, rows,

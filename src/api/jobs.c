@@ -2,9 +2,6 @@
 #include "base/sized_struct.h"
 #include "engine/generation/admission.h"
 
-/* Some clients cannot send a temperature or top-p of 0, so a value up to this counts as greedy. */
-#define NEARLY_GREEDY 0.01F
-
 static snug_status check_request(const snug_session *session, const int32_t *prompt, size_t count,
                                  const snug_generate_options *options, snug_error *error) {
     const snug_model *model = session->plan->model;
@@ -15,11 +12,6 @@ static snug_status check_request(const snug_session *session, const int32_t *pro
     TRY(sampler_check(options, model->graph->vocabulary, error));
     TRY(output_stream_check_options(model, options, error));
     return check_token_ids(model->graph, prompt, count, error);
-}
-
-static bool is_greedy(const snug_generate_options *options) {
-    return options->temperature <= NEARLY_GREEDY || options->top_k == 1 ||
-           options->top_p <= NEARLY_GREEDY || options->min_p >= 1 - NEARLY_GREEDY;
 }
 
 static void start_admitted_job(snug_job *job, const int32_t *prompt) {
@@ -40,7 +32,6 @@ snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t 
     sized_struct_copy(&options, given);
     *job = NULL;
     TRY(check_request(session, prompt, count, &options, error));
-    options.exact_reuse |= is_greedy(&options);
     const snug_status status = session_begin_use(session, &options.progress, error);
     if (status != SNUG_OK) {
         /* Other models' jobs free memory when they end, so SNUG_OK with no job says to retry. */

@@ -17,6 +17,8 @@ typedef struct Worker {
     uint32_t index;
     OsSeat seat;
     OsThread thread;
+    uint32_t peers; /* the workers in the same seat, this one included */
+    int callers_cpu, avoided_cpu;
 } Worker;
 
 /* A futex that threads wait on. */
@@ -33,6 +35,7 @@ struct Pool {
     void *context;
     PoolTask *each; /* takes the place of `task` if it is set */
     atomic_bool closing;
+    atomic_int caller_cpu;
     /* A run waits for tasks, not for threads, so a descheduled idle thread delays nobody. */
     _Alignas(APART_BYTES) Counter unfinished;
     _Alignas(APART_BYTES) Shares shares;
@@ -88,14 +91,25 @@ static void run_tasks(Pool *pool, uint32_t thread, uint32_t home, uint32_t slowd
     }
 }
 
+/* Some systems wake a thread on the waker's CPU. There it hardly gets to run, so it looks idle, and
+ * is left there for seconds. A worker therefore stays off that CPU, if there are enough others. */
+static void avoid_caller(Worker *worker) {
+    const int cpu = atomic_load_explicit(&worker->pool->caller_cpu, memory_order_relaxed);
+    if (cpu != worker->callers_cpu) {
+        worker->callers_cpu = cpu;
+        worker->avoided_cpu = os_avoid_cpu(cpu, worker->avoided_cpu, worker->peers);
+    }
+}
+
 static void *run_worker(void *argument) {
-    const Worker *worker = argument;
+    Worker *worker = argument;
     Pool *pool = worker->pool;
     if (!pool->is_uniform) {
         os_take_seat(worker->seat);
     }
     const uint32_t home = shares_find(pool->shares, worker->seat.node);
     for (;;) {
+        avoid_caller(worker);
         const uint32_t seen = atomic_load(&pool->runs.value);
         if (atomic_load(&pool->closing)) {
             return NULL;
@@ -116,6 +130,7 @@ static Pool *allocate_pool(Ledger *ledger, const OsSeat *seats, uint32_t threads
     }
     Pool *pool = (Pool *)(uintptr_t)size_round_up((uintptr_t)allocation, APART_BYTES);
     pool->allocation = allocation;
+    atomic_init(&pool->caller_cpu, os_current_cpu());
     pool->shares = (Shares){(Share *)(pool + 1), nodes};
     pool->workers = (Worker *)(pool->shares.each + nodes);
     shares_init(pool->shares, seats, threads);
@@ -132,7 +147,12 @@ snug_status pool_create_seated(Ledger *ledger, const OsSeat *seats, uint32_t thr
     }
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         Worker *worker = &pool->workers[pool->threads];
-        *worker = (Worker){.pool = pool, .index = pool->threads, .seat = seats[pool->threads]};
+        *worker = (Worker){pool, pool->threads, seats[pool->threads], .callers_cpu = -1,
+                           .avoided_cpu = -1};
+        for (uint32_t i = 1; i < threads; i++) {
+            worker->peers +=
+                seats[i].node == worker->seat.node && seats[i].slowdown == worker->seat.slowdown;
+        }
         const int code = os_thread_start(&worker->thread, POOL_STACK_BYTES, run_worker, worker);
         if (code != 0) {
             pool_destroy(pool);
@@ -184,6 +204,7 @@ NodeShare pool_node_share(const Pool *pool, uint32_t index, uint64_t count) {
 
 static void share_out(Pool *pool, uint32_t count, uint32_t least) {
     atomic_store_explicit(&pool->unfinished.value, count, memory_order_relaxed);
+    atomic_store_explicit(&pool->caller_cpu, os_current_cpu(), memory_order_relaxed);
     shares_offer(pool->shares, count, least);
     /* The system chooses which sleepers wake, and they might all be slow or far away. */
     announce_run(pool, pool->is_uniform ? count - 1 : pool->threads);

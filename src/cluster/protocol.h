@@ -9,7 +9,7 @@
 #include "snug.h"
 
 /* Raise this number with any change to the messages below, or to the meaning of a graph op. */
-#define CLUSTER_PROTOCOL 3
+#define CLUSTER_PROTOCOL 4
 
 /* The first message of each rank. Its layout never changes, so that any two versions can tell that
  * they differ. */
@@ -51,7 +51,6 @@ typedef struct Order {
     RankShare share;
     uint32_t reads_all; /* with ORDER_SURVEY: the fingerprint is of every weight */
     uint32_t span_count, token_count, edit_count;
-    uint32_t path, output_path;
 } Order;
 
 typedef struct RankAnswer {

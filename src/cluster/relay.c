@@ -49,8 +49,7 @@ static Order *order_at(const Relay *relay, uint32_t slot) {
 
 static TokenBatch batch_of(const Order *order) {
     const Span *spans = (const Span *)(order + 1);
-    return (TokenBatch){(const int32_t *)(spans + order->span_count), spans, order->span_count,
-                        (MatmulPath)order->path, (MatmulPath)order->output_path};
+    return (TokenBatch){(const int32_t *)(spans + order->span_count), spans, order->span_count};
 }
 
 static uint8_t *append(uint8_t *end, const void *data, size_t bytes) {
@@ -66,11 +65,8 @@ static snug_error *first_fault(const Relay *relay) {
 static void post_order(Relay *relay, const TokenBatch *batch) {
     const uint32_t slot = relay->oldest + relay->pending;
     Order *order = order_at(relay, slot);
-    *order = (Order){.kind = ORDER_PASS,
-                     .span_count = batch->span_count,
-                     .edit_count = relay->edit_count,
-                     .path = batch->path,
-                     .output_path = batch->output_path};
+    *order = (Order){
+        .kind = ORDER_PASS, .span_count = batch->span_count, .edit_count = relay->edit_count};
     for (uint32_t i = 0; i < batch->span_count; i++) {
         order->token_count += batch->spans[i].count;
     }

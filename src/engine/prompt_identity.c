@@ -1,6 +1,5 @@
 #include "engine/prompt_identity.h"
 
-#include "engine/generation/prefill.h"
 #include "format/fingerprint.h"
 #include "kv/prompt_cache.h"
 
@@ -39,7 +38,6 @@ snug_status prompt_identity_take(const snug_model *model, const Plan *plan, Hash
     TRY(add_model(&hash, model, error));
     hash_add_text(&hash, cpu_kernels_name(plan->request.kernels));
     hash_add(&hash, &plan->request.cache, sizeof plan->request.cache);
-    add_number(&hash, prefill_path(plan, UINT32_MAX));
     add_layout(&hash, plan);
     *identity = hash_finish(&hash);
     return SNUG_OK;

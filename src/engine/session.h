@@ -24,7 +24,6 @@ struct snug_session {
     bool has_prompt_cache;
 
     JobBuffers buffers;
-    MatmulPath last_prefill_path;
     double paused_at; /* when a job was last paused for lack of memory */
     uint64_t clock;   /* orders the starts of jobs and their decode steps */
 

@@ -17,6 +17,7 @@ typedef struct GraphVector {
     bool inverse_row_norms; /* the vector holds 1 / length for each row of `source` instead */
     bool plus_one;          /* the vector holds 1 + x for each stored x */
     bool negative_exp;      /* the vector holds −exp(x) for each stored x */
+    uint32_t copies;        /* unless 0, the vector holds the one stored value this many times */
 } GraphVector;
 
 typedef struct GraphExpert {

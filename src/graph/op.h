@@ -18,7 +18,7 @@ typedef int32_t VectorId;
 #define NO_LAYER UINT32_MAX
 
 #define OP_MAX_INPUTS 3
-#define OP_MAX_VECTORS 3
+#define OP_MAX_VECTORS 5
 
 typedef enum OpKind {
     OP_EMBED,     /* a row of a table for each token or position */
@@ -145,6 +145,8 @@ typedef struct ExpertsOp {
     uint32_t first, count; /* a range of Graph.experts, all with the same shapes and types */
     Activation function;
     VectorId biases[EXPERT_MATRICES]; /* each has a row for each expert; or NO_ID */
+    /* Each has a factor for each expert, or is NO_ID. Those of down are RouteOp's `scales`. */
+    VectorId scales[EXPERT_DOWN];
 } ExpertsOp;
 
 /* The gate matrix decides whether a neuron fires. An ungated FFN has only a gate and a down. */

@@ -46,7 +46,7 @@ static void give_names(const Sequence *sequence, uint32_t slot, uint32_t length,
         for (PageKind kind = 0; kind < kinds; kind++) {
             if (page_names_is_needed(cache, kind, i, length)) {
                 page_pool_name(&cache->store.pools[kind], *kv_cache_entry(cache, kind, slot, i),
-                               key, page_end(i, length) <= sequence->exact_length);
+                               key);
             }
         }
     }
@@ -110,18 +110,15 @@ static void walk_advance(Walk *walk) {
     }
 }
 
-static uint32_t find_named(const Walk *walk, PageKind kind, PageKey key, bool *is_exact) {
+static uint32_t find_named(const Walk *walk, PageKind kind, PageKey key) {
     const PagePool *pool = &walk->sequence->cache->store.pools[kind];
-    const uint32_t page = pool->count > 0 ? page_pool_find(pool, key, is_exact) : NO_PAGE;
-    return page != NO_PAGE && walk->query->reuse == REUSE_EXACT && !*is_exact ? NO_PAGE : page;
+    return pool->count > 0 ? page_pool_find(pool, key) : NO_PAGE;
 }
 
 /* Finds the walk's page as far as `key` goes. A page of attention may as well hold more tokens. */
-static uint32_t find_page(const Walk *walk, PageKind kind, PageKey key, bool *is_exact) {
-    const uint32_t page = find_named(walk, kind, key, is_exact);
-    return page != NO_PAGE || kind == PAGES_RECURRENT
-               ? page
-               : find_named(walk, kind, walk->whole, is_exact);
+static uint32_t find_page(const Walk *walk, PageKind kind, PageKey key) {
+    const uint32_t page = find_named(walk, kind, key);
+    return page != NO_PAGE || kind == PAGES_RECURRENT ? page : find_named(walk, kind, walk->whole);
 }
 
 static bool is_elsewhere(const Walk *walk, PageKind kind, PageKey key) {
@@ -133,9 +130,8 @@ static bool is_elsewhere(const Walk *walk, PageKind kind, PageKey key) {
 }
 
 static bool has_page(const Walk *walk, PageKind kind, PageKey key) {
-    bool is_exact;
     return (kind == PAGES_CONTEXT && walk->index < walk->own_pages) ||
-           find_page(walk, kind, key, &is_exact) != NO_PAGE || is_elsewhere(walk, kind, key);
+           find_page(walk, kind, key) != NO_PAGE || is_elsewhere(walk, kind, key);
 }
 
 /* Whether the sequence could go on from `length`, which lies in the walk's page. All window pages
@@ -181,7 +177,7 @@ static NamedPrefix longest_prefix(Walk walk, uint32_t best, uint32_t tries) {
 
 NamedPrefix page_names_search(const Sequence *sequence, const PrefixQuery *query, uint32_t limit,
                               OtherPlace elsewhere) {
-    if (!pages_outlive(sequence) || query->reuse == REUSE_NOTHING) {
+    if (!pages_outlive(sequence)) {
         return (NamedPrefix){sequence->length, 0};
     }
     /* The ends of pages come first, so that only the lengths after the best of them are tried. */
@@ -206,9 +202,6 @@ void page_names_take(Sequence *sequence, const PrefixQuery *query, uint32_t leng
     KvCache *cache = sequence->cache;
     Walk walk = walk_start(sequence, query, length, (OtherPlace){0});
     kv_cache_restore(cache, sequence->index, walk.own_pages, length);
-    uint64_t exact_length = sequence->exact_length < walk.own_pages * CACHE_PAGE_TOKENS
-                                ? sequence->exact_length
-                                : length;
     for (; walk_has_page(&walk); walk_advance(&walk)) {
         const PageKey key = page_names_child_key(walk.parent, sequence, walk.index, length);
         for (PageKind kind = walk.index < walk.own_pages ? PAGES_WINDOW : PAGES_CONTEXT;
@@ -216,19 +209,14 @@ void page_names_take(Sequence *sequence, const PrefixQuery *query, uint32_t leng
             if (!page_names_is_needed(cache, kind, walk.index, length)) {
                 continue;
             }
-            bool is_exact = true;
-            const uint32_t page = find_page(&walk, kind, key, &is_exact);
+            const uint32_t page = find_page(&walk, kind, key);
             *kv_cache_entry(cache, kind, sequence->index, walk.index) = page;
             if (page != NO_PAGE) {
                 page_pool_hold(&cache->store.pools[kind], page);
             }
-            if (page != NO_PAGE && !is_exact) {
-                exact_length = size_min(exact_length, (uint64_t)walk.index * CACHE_PAGE_TOKENS);
-            }
         }
     }
     sequence->length = length;
-    sequence->exact_length = (uint32_t)exact_length;
     fill_gaps(sequence);
 }
 

@@ -85,9 +85,8 @@ static uint32_t *find_link(const PagePool *pool, PageKey key) {
     return link;
 }
 
-uint32_t page_pool_find(const PagePool *pool, PageKey key, bool *is_exact) {
+uint32_t page_pool_find(const PagePool *pool, PageKey key) {
     const uint32_t name = *find_link(pool, key);
-    *is_exact = name != NO_NAME && name_at(pool, name)->is_exact;
     return name != NO_NAME ? name / PAGE_NAMES : NO_PAGE;
 }
 
@@ -108,10 +107,10 @@ void page_pool_forget(PagePool *pool, uint32_t page) {
     }
 }
 
-void page_pool_name(PagePool *pool, uint32_t page, PageKey key, bool is_exact) {
+void page_pool_name(PagePool *pool, uint32_t page, PageKey key) {
     const uint32_t twin = *find_link(pool, key);
     if (twin != NO_NAME) {
-        if (twin / PAGE_NAMES == page || (name_at(pool, twin)->is_exact && !is_exact)) {
+        if (twin / PAGE_NAMES == page) {
             return;
         }
         remove_name(pool, twin);
@@ -119,6 +118,6 @@ void page_pool_name(PagePool *pool, uint32_t page, PageKey key, bool is_exact) {
     /* The first name stays, since a full page gets the name of all its tokens first. */
     const uint32_t name = page * PAGE_NAMES + pool->pages[page].names[0].is_set;
     remove_name(pool, name);
-    *name_at(pool, name) = (PageName){key, NO_NAME, true, is_exact};
+    *name_at(pool, name) = (PageName){key, NO_NAME, true};
     *find_link(pool, key) = name;
 }

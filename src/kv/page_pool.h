@@ -23,7 +23,6 @@ typedef struct PageName {
     PageKey key;
     uint32_t next_in_bucket;
     bool is_set;
-    bool is_exact; /* those tokens have the bits that a prefill from an empty cache gives */
 } PageName;
 
 typedef struct Page {
@@ -76,12 +75,11 @@ uint32_t page_pool_allocate(PagePool *pool);
 void page_pool_hold(PagePool *pool, uint32_t page);
 void page_pool_release(PagePool *pool, uint32_t page);
 
-/* Names a held page, taking the key from any page that has it. Does nothing if that other page is
- * exact and `is_exact` is false. */
-void page_pool_name(PagePool *pool, uint32_t page, PageKey key, bool is_exact);
+/* Names a held page, taking the key from any page that has it. */
+void page_pool_name(PagePool *pool, uint32_t page, PageKey key);
 /* Removes all names of a page, which empties it unless it is held. */
 void page_pool_forget(PagePool *pool, uint32_t page);
 /* Returns NO_PAGE if no page has the key. */
-uint32_t page_pool_find(const PagePool *pool, PageKey key, bool *is_exact);
+uint32_t page_pool_find(const PagePool *pool, PageKey key);
 
 #endif

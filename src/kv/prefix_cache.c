@@ -48,16 +48,14 @@ bool sequence_will_offer(const Sequence *sequence, uint32_t count, const PrefixQ
                          uint32_t least) {
     const uint64_t end = size_max(least, sequence->length + 1);
     /* The last token is compared first, since prompts are most alike at their start. */
-    return query->reuse != REUSE_NOTHING && sequence->cache->can_copy &&
-           is_same_owner(sequence->owner, query->owner) && sequence->extended == query->extended &&
-           end <= size_min(count, query->count - 1) &&
+    return sequence->cache->can_copy && is_same_owner(sequence->owner, query->owner) &&
+           sequence->extended == query->extended && end <= size_min(count, query->count - 1) &&
            sequence->tokens[end - 1] == query->tokens[end - 1] &&
            memcmp(sequence->tokens, query->tokens, end * sizeof *query->tokens) == 0;
 }
 
 void sequence_trim(Sequence *sequence, uint32_t position) {
     sequence->length = kv_cache_trim(sequence->cache, sequence->index, position);
-    sequence->exact_length = (uint32_t)size_min(sequence->exact_length, sequence->length);
 }
 
 void sequence_take_prefix(Sequence *sequence, PrefixMatch match) {
@@ -67,7 +65,6 @@ void sequence_take_prefix(Sequence *sequence, PrefixMatch match) {
     }
     sequence->length =
         kv_cache_fork(sequence->cache, sequence->index, match.source->index, match.length);
-    sequence->exact_length = (uint32_t)size_min(match.source->exact_length, sequence->length);
 }
 
 void sequence_set_owner(Sequence *sequence, CacheOwner owner) {
@@ -77,32 +74,24 @@ void sequence_set_owner(Sequence *sequence, CacheOwner owner) {
     }
 }
 
-void sequence_advance(Sequence *sequence, uint32_t count, bool is_exact) {
-    if (is_exact && sequence->exact_length == sequence->length) {
-        sequence->exact_length += count;
-    }
-    sequence->length += count;
-}
-
 /* ---- Choosing a sequence ---- */
 
 PrefixMatch prefix_cache_match(const PrefixCache *prefixes, const PrefixQuery *query) {
     const KvCache *cache = prefixes->cache;
     PrefixMatch best = {0};
     EACH_SEQUENCE(prefixes, sequence) {
-        if (query->reuse == REUSE_NOTHING || !is_same_owner(sequence->owner, query->owner) ||
+        if (!is_same_owner(sequence->owner, query->owner) ||
             (sequence->in_use && !cache->can_copy)) {
             continue;
         }
         const uint32_t same =
             sequence_match(sequence, query->tokens, query->count, query->extended);
-        const uint32_t usable = query->reuse == REUSE_EXACT ? sequence->exact_length : same;
-        const uint32_t length = kv_cache_reach(
-            cache, sequence->index, (uint32_t)size_min(size_min(same, usable), query->count - 1));
+        const uint32_t length =
+            kv_cache_reach(cache, sequence->index, (uint32_t)size_min(same, query->count - 1));
         /* Of two equal matches an idle sequence is better, since it can be continued in place. */
         if (length > best.length || (length == best.length && best.source != NULL &&
                                      best.source->in_use && !sequence->in_use)) {
-            best = (PrefixMatch){sequence, length, same == query->count};
+            best = (PrefixMatch){sequence, length};
         }
     }
     return best;

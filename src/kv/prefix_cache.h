@@ -19,11 +19,8 @@ typedef struct CacheOwner {
 typedef struct Sequence {
     KvCache *cache;
     uint32_t index;
-    int32_t *tokens; /* has room for the context and one more */
-    uint32_t length; /* how many of the tokens have been evaluated */
-    /* How many tokens have, bit for bit, the keys and values that a long prefill from an empty
-     * cache gives. Decoding and short prefills round differently. */
-    uint32_t exact_length;
+    int32_t *tokens;        /* has room for the context and one more */
+    uint32_t length;        /* how many of the tokens have been evaluated */
     uint32_t stable_length; /* the tokens that the conversation's next prompt should repeat */
     bool extended;          /* the tokens were evaluated with LongRoPE's angles for long texts */
     CacheOwner owner;
@@ -37,20 +34,16 @@ typedef struct PrefixCache {
     uint64_t clock;
 } PrefixCache;
 
-typedef enum PrefixReuse { REUSE_NOTHING, REUSE_EXACT, REUSE_ANY } PrefixReuse;
-
 typedef struct PrefixQuery {
     const int32_t *tokens;
     uint32_t count;
     CacheOwner owner;
     bool extended;
-    PrefixReuse reuse;
 } PrefixQuery;
 
 typedef struct PrefixMatch {
     Sequence *source; /* NULL if nothing matches */
     uint32_t length;  /* never includes the prompt's last token, whose logits are needed */
-    bool repeated;    /* the source holds the whole prompt */
 } PrefixMatch;
 
 /* Free `prefixes` whether or not this succeeds. */
@@ -96,7 +89,5 @@ void sequence_trim(Sequence *sequence, uint32_t position);
 void sequence_take_prefix(Sequence *sequence, PrefixMatch match);
 /* Empties a sequence if it holds another owner's tokens. */
 void sequence_set_owner(Sequence *sequence, CacheOwner owner);
-/* Records that a pass evaluated `count` more tokens. `is_exact`: it rounded as a long prefill. */
-void sequence_advance(Sequence *sequence, uint32_t count, bool is_exact);
 
 #endif

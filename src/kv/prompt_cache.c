@@ -8,7 +8,6 @@
 #include <string.h>
 
 #define MAGIC "SNUGKV\r\n"
-#define FLAG_EXACT 1U
 /* A page is moved in chunks, so that it is hashed while it is in the CPU's cache. */
 #define CHUNK_BYTES MIB
 /* With less spare memory than this, files leave nothing in the page cache. */
@@ -21,7 +20,7 @@
 /* The page follows this. */
 typedef struct EntryHeader {
     char magic[8];
-    uint32_t version, flags;
+    uint32_t version, reserved;
     uint64_t page_bytes;
     EntryName name;
     HashDigest checksum; /* SHA-256 of the fields above and of the page */
@@ -66,11 +65,9 @@ uint64_t prompt_cache_cost(uint64_t page_bytes) {
     return prompt_folder_cost(sizeof(EntryHeader) + page_bytes);
 }
 
-static EntryHeader make_header(const PromptEntry *entry, bool is_exact) {
-    EntryHeader header = {.version = PROMPT_CACHE_VERSION,
-                          .flags = is_exact ? FLAG_EXACT : 0,
-                          .page_bytes = entry->bytes,
-                          .name = entry->name};
+static EntryHeader make_header(const PromptEntry *entry) {
+    EntryHeader header = {
+        .version = PROMPT_CACHE_VERSION, .page_bytes = entry->bytes, .name = entry->name};
     memcpy(header.magic, MAGIC, sizeof header.magic);
     return header;
 }
@@ -107,8 +104,7 @@ static int open_entry(const char *path, PromptEntry *entry, OsFile *file, EntryH
     if (code != 0) {
         return code;
     }
-    entry->is_exact = header->flags == FLAG_EXACT;
-    const EntryHeader expected = make_header(entry, entry->is_exact);
+    const EntryHeader expected = make_header(entry);
     return memcmp(header, &expected, offsetof(EntryHeader, checksum)) == 0 ? 0 : EBADMSG;
 }
 
@@ -173,7 +169,7 @@ void prompt_cache_load(const PromptCache *cache, PromptEntry *entries, uint32_t 
 /* ---- Writing ---- */
 
 static int write_entry(OsFile file, const PromptEntry *entry, bool is_tight) {
-    EntryHeader header = make_header(entry, entry->is_exact);
+    EntryHeader header = make_header(entry);
     Hasher hash = begin_checksum(&header);
     for (uint64_t done = 0, count; done < entry->bytes; done += count) {
         count = size_min(entry->bytes - done, CHUNK_BYTES);

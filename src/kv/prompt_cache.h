@@ -11,7 +11,7 @@
 #include "kv/prompt_folder.h"
 
 /* Raise it when the files change, or the way in which any kernel lays out or computes a page. */
-#define PROMPT_CACHE_VERSION 1
+#define PROMPT_CACHE_VERSION 2
 #define PROMPT_CACHE_DEFAULT_BYTES (8 * GIB)
 
 typedef struct PromptCache {
@@ -27,7 +27,6 @@ typedef struct PromptEntry {
     EntryName name;
     uint64_t bytes;
     uint8_t *memory;
-    bool is_exact;   /* see Page.is_exact */
     int64_t used_ns; /* the entries with the lowest are evicted first */
     int failure;     /* 0 once it has been loaded */
 } PromptEntry;
@@ -40,12 +39,12 @@ EntryName prompt_cache_name(const PromptCache *cache, uint32_t pool, PageKey key
 /* What a page of this size counts against the limit. */
 uint64_t prompt_cache_cost(uint64_t page_bytes);
 
-/* Whether a file seems to hold the entry, by its header. If so, this sets `entry->is_exact`. */
+/* Whether a file seems to hold the entry, by its header. */
 bool prompt_cache_find(const PromptCache *cache, PromptEntry *entry);
 /* Records that the entry was used at `entry->used_ns`, unless it has been used since. */
 void prompt_cache_touch(const PromptCache *cache, const PromptEntry *entry);
 
-/* Reads entries into their memory, and sets `is_exact`. A damaged file is removed. */
+/* Reads entries into their memory. A damaged file is removed. */
 void prompt_cache_load(const PromptCache *cache, PromptEntry *entries, uint32_t count);
 /* Writes entries, which come by falling `used_ns`, in place of any files with their names. Only
  * entries that were used earlier make room for them. Returns whether all were written. */

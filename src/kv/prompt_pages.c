@@ -58,8 +58,7 @@ typedef struct Loader {
 
 static bool find_file(const Loader *loader, PageKind kind, PageKey key, PromptEntry *entry) {
     *entry = make_entry(loader->files, loader->sequence->cache, kind, key, 0);
-    return prompt_cache_find(loader->files, entry) &&
-           (entry->is_exact || loader->query->reuse != REUSE_EXACT);
+    return prompt_cache_find(loader->files, entry);
 }
 
 static bool has_file(const void *loader, PageKind kind, PageKey key) {
@@ -85,18 +84,13 @@ static void load_batch(Loader *loader) {
         const struct BatchPlace place = batch->places[i];
         page_store_close(store, page_of(sequence, place.kind, place.index));
         loader->met_damage |= entry->failure != 0;
-        /* Another process may have replaced the file since it was found. */
-        if (entry->failure != 0 || (!entry->is_exact && loader->query->reuse == REUSE_EXACT)) {
+        if (entry->failure != 0) {
             give_up_page(loader, place.kind, place.index, !has_file(loader, place.kind, place.key));
             continue;
         }
         page_pool_name(&store->pools[place.kind], *page_entry(sequence, place.kind, place.index),
-                       place.key, entry->is_exact);
+                       place.key);
         prompt_cache_touch(loader->files, entry);
-        if (!entry->is_exact) {
-            sequence->exact_length = (uint32_t)size_min(sequence->exact_length,
-                                                        (uint64_t)place.index * CACHE_PAGE_TOKENS);
-        }
     }
     batch->count = 0;
     batch->bytes = 0;
@@ -235,9 +229,8 @@ static void save_page(Update *update, PageKind kind, uint32_t index, PageKey key
     }
     PromptEntry entry =
         make_entry(files, cache, kind, key, page_used_ns(update->saver->used_ns, index) - kind);
-    const bool is_exact = end <= sequence->exact_length;
     const bool is_doubted = update->saver->distrusts_files && end > update->saver->first_length;
-    if (!is_doubted && prompt_cache_find(files, &entry) && (entry.is_exact || !is_exact)) {
+    if (!is_doubted && prompt_cache_find(files, &entry)) {
         prompt_cache_touch(files, &entry);
         return;
     }
@@ -254,7 +247,6 @@ static void save_page(Update *update, PageKind kind, uint32_t index, PageKey key
     }
     if (update->saver->files != NULL && (page->memory != NULL || entry.bytes == 0)) {
         entry.memory = page->memory;
-        entry.is_exact = is_exact;
         update->batch.entries[update->batch.count++] = entry;
     }
 }

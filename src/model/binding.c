@@ -171,6 +171,13 @@ static Weight *matrix_at(const Builder *builder, MatrixId matrix) {
     return (Weight *)builder->matrices.data + matrix;
 }
 
+void bind_sparse_input(const Builder *builder, MatrixId matrix) {
+    if (builder_ok(builder)) {
+        RowFormat *format = &matrix_at(builder, matrix)->format;
+        format->float_input = format->type == TYPE_F16 || format->type == TYPE_BF16;
+    }
+}
+
 /* torch.save writes a tied head as a second name for the table's storage. */
 static bool same_storage(const Tensor *one, const Tensor *other) {
     return one && one->file == other->file && one->offset == other->offset &&
@@ -245,6 +252,28 @@ VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expe
                             : NO_ID;
 }
 
+static VectorId bind_scales(Builder *builder, WeightRole role, uint32_t count, uint32_t copies) {
+    if (!builder_ok(builder) || !builder_reads_gguf(builder) ||
+        !binding_find(builder, role, ".scale")) {
+        return NO_ID;
+    }
+    GraphVector vector = {.copies = copies};
+    builder->settings.status =
+        weight_bind_vector(builder->checkpoint, spell(builder, role, ".scale").text, count,
+                           &vector.source, builder->settings.error);
+    binding_mark_used(builder, &vector.source);
+    builder->has_matrix_scales = true;
+    return builder_append(builder, &builder->vectors, &vector, sizeof vector);
+}
+
+VectorId bind_matrix_scale(Builder *builder, WeightRole role, uint32_t rows) {
+    return bind_scales(builder, role, 1, rows);
+}
+
+VectorId bind_stack_scales(Builder *builder, WeightRole role) {
+    return bind_scales(builder, role, builder->config.experts.count, 0);
+}
+
 VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix) {
     if (matrix == NO_ID) {
         return NO_ID;
@@ -291,9 +320,8 @@ void binding_refuse_unused(Builder *builder) {
         }
         if (builder_reads_gguf(builder) && has_ending(name, ".scale")) {
             settings_refuse(&builder->settings,
-                            "the tensor %.200s scales a whole matrix, as in files converted from "
-                            "NVFP4 checkpoints, and Snug cannot apply such scales: use another "
-                            "quantisation of this model",
+                            "the tensor %.200s is a scale that Snug cannot apply in this place: "
+                            "use another quantisation of this model",
                             name);
         } else {
             settings_refuse(&builder->settings,

@@ -25,6 +25,7 @@ typedef struct Builder {
     const float *slopes;  /* ALiBi's slope for each head */
     GraphExpert *experts; /* NULL until the first layer with experts */
     bool *used;           /* for each tensor of the checkpoint, whether it has been bound */
+    bool has_matrix_scales;
 
     Buffer ops, values, matrices, vectors;
     Buffer bindings; /* a Binding for each use of a tensor */
@@ -104,6 +105,9 @@ void binding_mark_used(const Builder *builder, const Weight *weight);
 void binding_ignore(const Builder *builder, WeightRole role);
 
 MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
+/* Notes that most of a matrix's input is 0. Float weights may then be held by columns, which are
+ * multiplied in f32, and so their rows must be as well. */
+void bind_sparse_input(const Builder *builder, MatrixId matrix);
 /* Returns the number of rows of a matrix whose size no setting gives, clamped to [min, max]. If the
  * tensor is missing or out of range, binding it then reports what is wrong. */
 uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t min, uint32_t max);
@@ -120,6 +124,10 @@ VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expe
  * tensor that holds several. If `cut` is NULL, it has just one row. */
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,
                    uint32_t rows, uint32_t columns, const TensorCut *cut);
+/* Files converted from NVFP4 checkpoints have a factor for each whole matrix. These bind it, as a
+ * value for each row or for each expert of a stack, and return NO_ID if there is none. */
+VectorId bind_matrix_scale(Builder *builder, WeightRole role, uint32_t rows);
+VectorId bind_stack_scales(Builder *builder, WeightRole role);
 VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix);
 
 /* Refuses a checkpoint with a tensor that no op uses, since the model was then misread. */

@@ -468,6 +468,9 @@ static void refuse_unconvertible(Builder *builder) {
     } else if (builder->config.mtp_layers) {
         settings_refuse(reader, "this file's layers for multi-token prediction cannot be "
                                 "converted: run it as it is, or convert the original folder");
+    } else if (builder->has_matrix_scales) {
+        settings_refuse(
+            reader, "this file's scales for whole matrices cannot be converted: run it as it is");
     } else if (reader->beyond_gguf) {
         settings_refuse(reader,
                         "GGUF cannot hold this model's %s, so the file would give other "

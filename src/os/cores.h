@@ -23,6 +23,14 @@ void os_choose_seats(OsSeat *seats, uint32_t count);
 /* Confines this thread to a seat's part of its affinity mask, if the system allows that. */
 void os_take_seat(OsSeat seat);
 
+/* The CPU that this thread is on at the moment, or -1. This makes no system call. */
+int os_current_cpu(void);
+
+/* Takes `cpu` out of this thread's affinity mask, and puts back `before`, which an earlier call
+ * took out, unless that is -1. The mask keeps at least `least` CPUs. Returns the CPU that is out,
+ * or -1. */
+int os_avoid_cpu(int cpu, int before, uint32_t least);
+
 /* The node that this thread is on at the moment. This makes no system call. */
 uint32_t os_current_node(void);
 

@@ -21,6 +21,10 @@ void os_use_all_cpus(void);
 #if defined(__aarch64__)
 /* Whether the CPU has NEON's dot product instructions, which only the system can tell. */
 bool os_cpu_has_dot_product(void);
+bool os_cpu_has_int8_matrices(void);
+#elif defined(__x86_64__)
+/* Asks the system to let this process use AMX's tile registers. Returns whether it may. */
+bool os_cpu_permit_tiles(void);
 #endif
 
 /* Writes up to 256 unpredictable bytes. Returns 0 or an errno value. */

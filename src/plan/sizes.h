@@ -36,7 +36,8 @@ static inline uint64_t plain_mapped_bytes(const Weight *weight) {
 /* The bytes that a small weight takes as f32, rounded up to 64. */
 static inline uint64_t unpacked_vector_bytes(const GraphVector *vector) {
     const Weight *source = &vector->source;
-    const uint64_t columns = vector->inverse_row_norms ? 1 : source->format.columns;
+    const uint64_t columns =
+        vector->inverse_row_norms ? 1 : size_max(source->format.columns, vector->copies);
     return size_round_up(size_mul(columns * source->rows, sizeof(float)), 64);
 }
 

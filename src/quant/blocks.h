@@ -111,7 +111,7 @@ typedef struct block_iq4_xs {
     uint8_t scale[2], groups_high[2], groups_low[4], codes[128];
 } block_iq4_xs;
 
-/* ---- 256 values, as indices of points in the grids of quant/unpack_iq.c. ---- */
+/* ---- 256 values, as indices of points in the grids of quant/grids.h. ---- */
 
 typedef struct block_iq1_s {
     uint8_t scale[2], points[32], groups[8][2];

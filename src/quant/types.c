@@ -451,7 +451,7 @@ bool row_format_make(WeightType type, uint32_t columns, uint32_t group, RowForma
 }
 
 bool row_format_is_regular(const RowFormat *format) {
-    if (format->float_input && types[format->type].block_values > 1) {
+    if (format->float_input || format->columns % BLOCK_VALUES != 0) {
         return false;
     }
     return types[format->type].group_bytes == 0 ||

@@ -65,7 +65,7 @@ typedef struct RowFormat {
     WeightType type;
     uint32_t columns;
     uint32_t group;   /* columns that share a scale, for types that leave this open; else 0 */
-    bool float_input; /* the activations must stay f32: int8 would lose too much */
+    bool float_input; /* the activations must stay f32, and not be rounded to integers */
     uint64_t bytes;
 } RowFormat;
 
@@ -99,9 +99,9 @@ static inline RowFormat row_format_of(WeightType type, uint32_t columns) {
     return format;
 }
 
-/* Returns false for rows that only TypeTraits.unpack may read: quantised blocks with
- * `format->float_input`, and rows of TYPE_INT2 and the other grouped types unless `format->group`
- * is a multiple of 32 and `format->columns` a multiple of 64. */
+/* Returns false for rows that must be multiplied in f32: those with `format->float_input`, those
+ * that are no multiple of 32 long, and rows of TYPE_INT2 and the other grouped types unless
+ * `format->group` is a multiple of 32 and `format->columns` a multiple of 64. */
 bool row_format_is_regular(const RowFormat *format);
 
 void row_unpack(const RowFormat *format, const void *row, float *out);

@@ -5,6 +5,7 @@
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
 #include "runtime/devices.h"
+#include "runtime/fusion.h"
 
 #include <math.h>
 #include <string.h>
@@ -24,6 +25,7 @@ typedef struct Pass {
     uint32_t tokens, outputs; /* the rows of the batch, and those whose logits are wanted */
     const Op *prepared;       /* the matmul whose input the shared scratch holds, or NULL */
     bool attended;            /* the next matmul projects the result of attention */
+    FusedOps fused;           /* the ops that the next matmul runs as it prepares its input */
     PageStream pages;
 } Pass;
 
@@ -50,10 +52,6 @@ typedef struct OpCall {
 
 static float *input_row(const OpCall *call, size_t input, size_t row) {
     return call->in[input] != NULL ? call->in[input] + row * call->in_width[input] : NULL;
-}
-
-static MatmulPath matmul_path(const Pass *pass, const Op *op) {
-    return pass->graph->values[op->out].outputs_only ? pass->batch->output_path : pass->batch->path;
 }
 
 static uint32_t table_row(const Pass *pass, const Op *op, uint32_t token) {
@@ -90,7 +88,7 @@ static bool input_is_prepared(const Pass *pass, const Op *op, const MatmulInput 
     const Weight *matrices = pass->graph->matrices;
     return pass->runtime->weights.matrices[earlier].column_order == input->column_order &&
            cpu_matmul_shares_input(pass->runtime->cpu.kernels, &matrices[earlier].format,
-                                   &matrices[op->matmul.matrix].format, input->path);
+                                   &matrices[op->matmul.matrix].format);
 }
 
 /* Multiplies the prepared input by the whole matrix, one group of rows at a time. */
@@ -98,8 +96,7 @@ static snug_status multiply_groups(WeightStore *store, const OpCall *call, const
                                    snug_error *error) {
     const Weight *weight = &store->graph->matrices[op_matrix(call->op)];
     const float *gates = call->in[1];
-    const bool gated =
-        gates != NULL && input->path == MATMUL_FUSED && input->tokens <= MAX_GATED_TOKENS;
+    const bool gated = gates != NULL && input->tokens <= MAX_GATED_TOKENS;
     for (MatrixScan scan = {.matrix = op_matrix(call->op)}; scan.done < weight->rows;) {
         TRY(weight_store_acquire_rows(store, &scan, error));
         if (scan.by_columns) {
@@ -122,25 +119,25 @@ static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error)
     const MatrixId id = op_matrix(call->op);
     const Weight *weight = &pass->graph->matrices[id];
     const Placement *placement = &runtime->plan->placements[id];
-    /* Transposed resident rows round as MATMUL_PANEL does, so the streamed rows take that path. */
     const MatmulInput input = {.values = call->in[0],
                                .tokens = call->rows,
-                               .path = placement->by_columns ? MATMUL_PANEL
-                                                             : matmul_path(pass, call->op),
                                .column_order = runtime->weights.matrices[id].column_order};
     const bool needs_input = !placement->by_columns || placement->resident_rows < weight->rows;
-    if (needs_input && !input_is_prepared(pass, call->op, &input)) {
-        cpu_matmul_prepare(&call->cpu, &weight->format, &input);
+    if (pass->fused.count > 0 || (needs_input && !input_is_prepared(pass, call->op, &input))) {
+        cpu_matmul_produce(&call->cpu, &weight->format, &input, fusion_run, &pass->fused);
+        pass->fused.count = 0;
         pass->prepared = call->op;
     }
     TRY(multiply_groups(&runtime->weights, call, &input, error));
+    if (call->vectors[0] != NULL) {
+        cpu_scale_and_bias(&call->cpu, call->vectors[0], NULL, call->out, call->rows, weight->rows);
+    }
     if (pass->attended) {
         cache_range_check_projection(runtime, weight, call->in[0], call->out, call->rows);
         pass->attended = false;
     }
-    if (call->vectors[0] != NULL || call->vectors[1] != NULL) {
-        cpu_scale_and_bias(&call->cpu, call->vectors[0], call->vectors[1], call->out, call->rows,
-                           weight->rows);
+    if (call->vectors[1] != NULL) {
+        cpu_scale_and_bias(&call->cpu, NULL, call->vectors[1], call->out, call->rows, weight->rows);
     }
     return SNUG_OK;
 }
@@ -250,11 +247,11 @@ static snug_status run_experts(const Pass *pass, const OpCall *call, snug_error 
     ExpertsRun run = {.cpu = &call->cpu,
                       .shape = op_experts_shape(pass->graph, call->op),
                       .biases = {call->vectors[0], call->vectors[1], call->vectors[2]},
+                      .scales = {call->vectors[3], call->vectors[4]},
                       .in = call->in[0],
                       .routes = call->in[1],
                       .out = call->out,
-                      .tokens = call->rows,
-                      .path = matmul_path(pass, call->op)};
+                      .tokens = call->rows};
     WeightStore *store = &pass->runtime->weights;
     ExpertScan scan;
     cpu_experts_begin(&run);
@@ -512,6 +509,13 @@ static snug_status run_ops(Pass *pass, uint32_t op_count, snug_error *error) {
     EarlyRoute route = next_early_route(pass, 0);
     for (uint32_t i = 0; i < op_count; i++) {
         const Op *op = &pass->graph->ops[i];
+        /* A watcher, and the early router, look at a value as soon as its op has run. */
+        const Op *end = watcher != NULL                            ? op
+                        : route.after != NULL && route.after >= op ? route.after
+                                                                   : pass->graph->ops + op_count;
+        pass->fused = fusion_find(pass->runtime, op, end);
+        i += pass->fused.count;
+        op += pass->fused.count;
         TRY(run_op_whole(pass, i, &route, error));
         if (watcher != NULL) {
             TRY(watcher->see(watcher->user, op->out, pass_value(pass, op->out),

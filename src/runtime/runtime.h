@@ -13,7 +13,6 @@ typedef struct TokenBatch {
     const int32_t *tokens; /* those of each span in turn, all inside the vocabulary */
     const Span *spans;
     uint32_t span_count;
-    MatmulPath path, output_path; /* `output_path` is for ops on the output rows only */
 } TokenBatch;
 
 /* The other ranks of a cluster, as a runtime sees them. cluster/relay.c implements this. */

@@ -167,8 +167,6 @@ static bool add_choice(const Intake *intake, const RequestParser *parser) {
     *choice = (Choice){.request = request, .options = request->options};
     snug_generate_options *options = &choice->options;
     options->seed += index % per_prompt;
-    /* A cached prefix can change the logits in their last bits, which a seed or logprobs expose. */
-    options->exact_reuse = request->has_seed || request->top_logprobs >= 0;
     options->cache_scope = intake->cache_scope;
     options->no_prefix_cache = !request->cache_prompt;
     (void)os_random_name(choice->id, CHOICE_ID_LENGTH);

@@ -42,6 +42,9 @@ static void unpack_vector_row(const GraphVector *vector, const uint8_t *row, flo
     for (uint32_t i = 0; vector->negative_exp && i < format->columns; i++) {
         out[i] = -expf(out[i]);
     }
+    for (uint32_t i = 1; i < vector->copies; i++) {
+        out[i] = out[0];
+    }
 }
 
 static snug_status load_vector(const WeightStore *store, const GraphVector *vector, float *out,

@@ -1,4 +1,4 @@
-/* Lets the AVX-512 set run on a CPU with AVX2: SIMDe's intrinsics, and those that it lacks. */
+/* Lets the AVX-512 sets run on a CPU with AVX2: SIMDe's intrinsics, and those that it lacks. */
 #ifndef SNUG_TESTS_AVX512_EMULATION_H
 #define SNUG_TESTS_AVX512_EMULATION_H
 
@@ -7,6 +7,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_INLINE /* or compiling takes many minutes */
 #include <simde/x86/avx512.h>
+#include <simde/x86/gfni.h>
 
 #define UNEXPANDED_KERNELS
 #define IN_REGISTER(x) (void)(x)
@@ -25,6 +26,13 @@ static inline float emulated_reduce(__m512 x, int highest) {
     return x[0];
 }
 
+static inline int emulated_largest(__v16si x) {
+    for (int i = 1; i < 16; i++) {
+        x[0] = x[i] > x[0] ? x[i] : x[0];
+    }
+    return x[0];
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 #define _mm512_cvtepi32_epi16(x) (__m256i) __builtin_convertvector((__v16si)(x), __v16hi)
 #define _mm512_cvtepi32_epi8(x) (__m128i) __builtin_convertvector((__v16si)(x), __v16qs)
@@ -39,6 +47,7 @@ static inline float emulated_reduce(__m512 x, int highest) {
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)
 #define _mm512_reduce_add_ps(x) emulated_reduce(x, 0)
+#define _mm512_reduce_max_epi32(x) emulated_largest((__v16si)(x))
 #define _mm512_reduce_max_ps(x) emulated_reduce(x, 1)
 /* NOLINTEND(bugprone-reserved-identifier) */
 

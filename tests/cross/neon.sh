@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Cross-builds Snug for 64-bit Arm and tests it under qemu-user: the NEON kernels, and then the whole
-# program against this machine's. Needs Debian, and `make test` to have run.
+# Cross-builds Snug for 64-bit Arm and tests it under qemu-user: the NEON and i8mm kernels, and then
+# the whole program against this machine's. Needs Debian, and `make test` to have run.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -39,6 +39,9 @@ run_suite() {
     aarch64-linux-gnu-gcc -std=c11 -O2 -D_GNU_SOURCE -ffp-contract=off -Iinclude -Isrc "$1" \
         "$out/libsnug.a" "$libraries/libutf8proc.a" -lm -pthread -o "$program"
     qemu-aarch64 -cpu neoverse-n1 "$program" | grep --label="$1" -H 'neon passed'
+    case $1 in *_matmul.c | *_grouped.c | *_experts.c) # the sets differ only in matrix products
+        qemu-aarch64 -cpu max,sve=off "$program" | grep --label="$1" -H 'i8mm passed' ;;
+    esac
 }
 export out libraries
 export -f run_suite

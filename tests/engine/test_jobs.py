@@ -3,7 +3,6 @@
 import json
 import random
 
-import numpy as np
 import pytest
 from support import synthetic, tiny_families
 from support.jobs import CANCELLED, CONTEXT_FULL, MAX_TOKENS, Session
@@ -83,7 +82,7 @@ def test_a_crowd_of_jobs_gets_the_logits_of_lone_cold_runs(model, seed, cache, d
     with Session(model, 4, cache, draft, spills=spills) as session:
         while waiting or running:
             name = len(waiting)
-            if waiting and session.start(name, *waiting[-1], exact=True, temperature=1):
+            if waiting and session.start(name, *waiting[-1], temperature=1):
                 running[name] = waiting.pop()
                 continue
             state = session.step()
@@ -101,7 +100,7 @@ def test_a_crowd_of_jobs_gets_the_logits_of_lone_cold_runs(model, seed, cache, d
     assert cache > 512 or (state["read_back"] > 0) == spills
 
 
-def test_a_second_turn_evaluates_only_what_is_new_and_agrees_with_a_cold_run(model):
+def test_a_second_turn_evaluates_only_what_is_new_and_equals_a_cold_run(model):
     first = text(1, 150)
     with Session(model, 2) as session, Session(model) as alone:
         answer = session.generate(first, 200)["tokens"]
@@ -109,16 +108,7 @@ def test_a_second_turn_evaluates_only_what_is_new_and_agrees_with_a_cold_run(mod
         second = first + answer + text(3, 20)
         warm, cold = session.generate(second, temperature=1), alone.cold(second, temperature=1)
     assert warm["reused"] == len(first + answer) - 1
-    assert warm["tokens"] == cold["tokens"]
-    np.testing.assert_allclose(warm["logits"], cold["logits"], atol=2e-3)
-
-
-def test_a_greedy_second_turn_reuses_the_first_prompt_and_equals_a_cold_run(model):
-    first = text(1, 150)
-    with Session(model, 2) as session, Session(model) as alone:
-        second = first + session.generate(first, 200)["tokens"] + text(3, 5)
-        warm, cold = session.generate(second), alone.cold(second)
-    assert warm["digest"] == cold["digest"] and warm["reused"] >= len(first) - 1
+    assert warm["digest"] == cold["digest"]
 
 
 def test_a_turn_that_rewrites_a_long_answer_goes_back_to_the_end_of_the_prompt(model):
@@ -262,7 +252,7 @@ def test_answers_that_outgrow_the_cache_together_lose_nothing(model, spills):
     with Session(model, 4, 768, spills=spills) as session:
         while waiting or running:
             name = len(waiting)
-            if waiting and session.start(name, *waiting[-1], exact=True, temperature=1):
+            if waiting and session.start(name, *waiting[-1], temperature=1):
                 running[name] = waiting.pop()
                 continue
             state = session.step()

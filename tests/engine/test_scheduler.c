@@ -147,6 +147,22 @@ static void more_conversations_than_sequences_evaluate_only_their_new_tokens(voi
     assert_true(pages()->read_bytes > 0);
 }
 
+static void a_prompt_shares_its_passes_with_a_job_that_decodes(void **state) {
+    (void)state;
+    Request first = {.seed = 0, .count = 10, .max_tokens = 70};
+    Request second = {.seed = 1, .count = 10 * PAGE, .max_tokens = 1};
+    assert_true(start(&first));
+    step();
+    assert_true(start(&second));
+    for (uint32_t tokens = 2; !snug_job_done(second.job); tokens++) {
+        step();
+        assert_int_equal(session_runtime(session)->submitted.span_count, 2);
+        assert_int_equal(first.job->result.new_tokens, tokens);
+    }
+    (void)end(&second);
+    (void)finish(&first);
+}
+
 static void at_the_floor_jobs_go_on_from_the_disk_and_evaluate_nothing_again(void **state) {
     (void)state;
     Request jobs[4];
@@ -250,6 +266,7 @@ int main(void) {
         SESSION_TEST(prompts_that_arrive_together_evaluate_their_shared_prefix_once),
         SESSION_TEST(a_prompt_goes_on_by_itself_if_the_one_it_waits_for_is_cancelled),
         SESSION_TEST(more_conversations_than_sequences_evaluate_only_their_new_tokens),
+        SESSION_TEST(a_prompt_shares_its_passes_with_a_job_that_decodes),
         SESSION_TEST(at_the_floor_jobs_go_on_from_the_disk_and_evaluate_nothing_again),
         SESSION_TEST(a_loan_that_the_machine_cannot_give_moves_no_page),
         SESSION_TEST(a_full_disk_ends_the_longest_job_and_no_other),

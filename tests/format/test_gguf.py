@@ -3,7 +3,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from support import synthetic
+from support import nvfp4, synthetic
 from support.checkpoints import (
     assert_holds,
     describe,
@@ -148,11 +148,23 @@ def test_mutated_headers(tmp_path):
     assert mutate(write_gguf(tmp_path / "m.gguf", arrays, prepare), seed=1, rounds=5000) > 1000
 
 
-def test_nvfp4_runs_with_input_scales_but_not_with_a_scale_for_a_whole_matrix(tmp_path):
-    def write(*extras):
-        return synthetic.write_gguf(tmp_path / "model.gguf", mix="NVFP4", extras=extras)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        synthetic.TINY,
+        synthetic.Shape(ffn=256, experts=4, experts_used=2),
+        synthetic.Shape(layers=4, delta_heads=2),
+    ],
+    ids=["dense", "experts", "hybrid"],
+)
+def test_nvfp4_scales_of_whole_matrices_equal_scales_in_the_blocks(tmp_path, shape):
+    plain, scaled = (nvfp4.write(tmp_path / f"{kind}.gguf", shape, kind) for kind in (False, True))
+    assert logits(scaled, [3, 4, 5], n=3)[0].tobytes() == logits(plain, [3, 4, 5], n=3)[0].tobytes()
+    refused = snug("convert", scaled, tmp_path / "out.gguf", status=4).stderr
+    assert "scales for whole matrices cannot be converted" in refused
 
-    plain = logits(write(), [3, 4, 5])[0]
-    assert np.array_equal(logits(write("blk.0.ffn_up.input_scale"), [3, 4, 5])[0], plain)
-    refusal = snug("plan", write("blk.0.ffn_up.scale"), status=4).stderr
-    assert "blk.0.ffn_up.scale scales a whole matrix" in refusal
+
+@pytest.mark.parametrize(("name", "count"), [("token_embd.scale", 1), ("blk.0.ffn_up.scale", 2)])
+def test_a_scale_that_cannot_be_applied_is_refused(tmp_path, name, count):
+    model = synthetic.write_gguf(tmp_path / "model.gguf", mix="NVFP4", extras=[(name, count)])
+    assert name in snug("plan", model, status=4).stderr

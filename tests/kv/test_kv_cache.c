@@ -35,15 +35,14 @@ static void a_named_page_is_copied_before_a_write_or_else_loses_its_name(void **
         const PageKey key = {{1, 2}};
         unit_cache_evaluate(&unit, 0, first.tokens, PAGE);
         PagePool *pool = &cache->store.pools[PAGES_CONTEXT];
-        page_pool_name(pool, kv_cache_page_table(cache, 0)[0], key, true);
+        page_pool_name(pool, kv_cache_page_table(cache, 0)[0], key);
         assert_int_equal(kv_pass_lengthen(cache, 1, CONTEXT - (1 + spare) * PAGE, NULL), SNUG_OK);
         assert_int_equal(kv_cache_trim(cache, 0, 10), 10);
         assert_int_equal(kv_cache_pages_wanted(cache, 0, 20), 0);
         unit_cache_evaluate(&unit, 0, second.tokens, 20);
         unit_cache_check(&unit, 0, second.tokens, 20);
 
-        bool is_exact;
-        const uint32_t page = page_pool_find(pool, key, &is_exact);
+        const uint32_t page = page_pool_find(pool, key);
         assert_int_equal(page != NO_PAGE, spare);
         if (page != NO_PAGE) {
             kv_cache_restore(cache, 1, 0, PAGE);

@@ -167,7 +167,7 @@ static void cached_pages_give_up_memory_and_a_full_disk_to_a_sequence(void **sta
         limit_files(4 * extent_bytes());
         unit_cache_evaluate(&unit, 0, old.tokens, CONTEXT);
         for (uint32_t i = 0; i < UNIT_CONTEXT_PAGES; i++) {
-            page_pool_name(pool, kv_cache_page_table(cache, 0)[i], (PageKey){{i, 0}}, true);
+            page_pool_name(pool, kv_cache_page_table(cache, 0)[i], (PageKey){{i, 0}});
         }
         (void)kv_cache_trim(cache, 0, 0);
         unit_cache_evaluate(&unit, 1, text.tokens, CONTEXT);
@@ -178,8 +178,7 @@ static void cached_pages_give_up_memory_and_a_full_disk_to_a_sequence(void **sta
         const uint32_t kept = pool->cached;
         kv_cache_restore(cache, 0, 0, kept * PAGE);
         for (uint32_t i = 0; i < kept; i++) {
-            bool is_exact;
-            const uint32_t page = page_pool_find(pool, (PageKey){{i, 0}}, &is_exact);
+            const uint32_t page = page_pool_find(pool, (PageKey){{i, 0}});
             assert_int_not_equal(page, NO_PAGE);
             page_pool_hold(pool, kv_cache_page_table(cache, 0)[i] = page);
         }

@@ -17,8 +17,7 @@ static PageKey key(uint64_t number) {
 }
 
 static uint32_t find(uint64_t number) {
-    bool is_exact;
-    return page_pool_find(&pool, key(number), &is_exact);
+    return page_pool_find(&pool, key(number));
 }
 
 static void note_emptied(void *user, Page *page) {
@@ -26,9 +25,9 @@ static void note_emptied(void *user, Page *page) {
     was_emptied[page - pool.pages] = true;
 }
 
-static uint32_t cache_page(uint64_t number, bool is_exact) {
+static uint32_t cache_page(uint64_t number) {
     const uint32_t page = page_pool_allocate(&pool);
-    page_pool_name(&pool, page, key(number), is_exact);
+    page_pool_name(&pool, page, key(number));
     page_pool_release(&pool, page);
     return page;
 }
@@ -64,7 +63,7 @@ static void a_page_is_available_once_its_last_holder_has_released_it(void **stat
 
 static void empty_pages_go_first_and_then_the_least_recently_released(void **state) {
     (void)state;
-    const uint32_t pages[] = {cache_page(0, true), cache_page(1, true), cache_page(2, true)};
+    const uint32_t pages[] = {cache_page(0), cache_page(1), cache_page(2)};
     page_pool_hold(&pool, pages[0]);
     assert_int_equal(pool.cached, 2);
     page_pool_release(&pool, pages[0]);
@@ -80,14 +79,11 @@ static void empty_pages_go_first_and_then_the_least_recently_released(void **sta
     assert_int_equal(pool.available + pool.cached, 0);
 }
 
-static void a_key_goes_to_the_newer_page_unless_only_the_older_is_exact(void **state) {
+static void a_key_goes_to_the_newer_page(void **state) {
     (void)state;
-    const uint32_t inexact = cache_page(7, false);
-    const uint32_t exact = cache_page(7, true);
-    assert_int_not_equal(exact, inexact);
-    assert_int_equal(cache_page(7, false), inexact);
-    assert_int_equal(find(7), exact);
-    const uint32_t newer = cache_page(7, true);
+    const uint32_t older = cache_page(7);
+    const uint32_t newer = cache_page(7);
+    assert_int_not_equal(newer, older);
     assert_int_equal(find(7), newer);
     assert_int_equal(pool.cached, 1);
     assert_int_equal(pool.available, PAGES);
@@ -96,18 +92,17 @@ static void a_key_goes_to_the_newer_page_unless_only_the_older_is_exact(void **s
 static void a_page_keeps_its_first_name_and_its_latest(void **state) {
     (void)state;
     const uint32_t page = page_pool_allocate(&pool);
-    page_pool_name(&pool, page, key(0), true);
-    page_pool_name(&pool, page, key(1), true);
-    const uint32_t neighbour = cache_page(2, true);
-    page_pool_name(&pool, page, key(3), false);
+    page_pool_name(&pool, page, key(0));
+    page_pool_name(&pool, page, key(1));
+    const uint32_t neighbour = cache_page(2);
+    page_pool_name(&pool, page, key(3));
     assert_int_equal(find(1), NO_PAGE);
     assert_int_equal(find(2), neighbour);
-    bool is_exact;
-    assert_true(page_pool_find(&pool, key(0), &is_exact) == page && is_exact);
-    assert_true(page_pool_find(&pool, key(3), &is_exact) == page && !is_exact);
+    assert_int_equal(find(0), page);
+    assert_int_equal(find(3), page);
 
     page_pool_release(&pool, page);
-    (void)cache_page(0, true);
+    (void)cache_page(0);
     assert_true(find(3) == page && !was_emptied[page]);
     page_pool_forget(&pool, page);
     assert_true(find(3) == NO_PAGE && was_emptied[page]);
@@ -127,7 +122,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         POOL_TEST(a_page_is_available_once_its_last_holder_has_released_it),
         POOL_TEST(empty_pages_go_first_and_then_the_least_recently_released),
-        POOL_TEST(a_key_goes_to_the_newer_page_unless_only_the_older_is_exact),
+        POOL_TEST(a_key_goes_to_the_newer_page),
         POOL_TEST(a_page_keeps_its_first_name_and_its_latest),
         POOL_TEST(a_pool_past_the_ledgers_limit_is_refused),
     };

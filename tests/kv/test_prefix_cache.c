@@ -26,24 +26,9 @@ static UnitText stored_text(const Sequence *sequence, uint32_t length) {
     return text;
 }
 
-/* The word after a token's hash in the first layer records whether the token is exact. */
-static bool is_exact_at(const Sequence *sequence, uint32_t position) {
-    const CacheLayer *layer = unit.cache.layers;
-    return unit_cell(layer, unit_cache_peek(&unit, layer, sequence->index, position / PAGE),
-                     position)[1];
-}
-
 static void check_sequence(const Sequence *sequence) {
     const UnitText text = stored_text(sequence, sequence->length);
     unit_cache_check(&unit, sequence->index, text.tokens, sequence->length);
-    assert_true(sequence->exact_length <= sequence->length);
-    uint8_t *part = NULL;
-    for (uint32_t at = 0; at < sequence->exact_length; at++) {
-        part = at % PAGE == 0
-                   ? unit_cache_peek(&unit, unit.cache.layers, sequence->index, at / PAGE)
-                   : part;
-        assert_true(unit_cell(unit.cache.layers, part, at)[1]);
-    }
 }
 
 static Sequence *acquire(const PrefixQuery *query) {
@@ -57,7 +42,7 @@ static Sequence *acquire(const PrefixQuery *query) {
 }
 
 /* Returns false if sequences that are in use hold the pages that this needs. */
-static bool evaluate(Sequence *sequence, uint32_t end, bool is_exact) {
+static bool evaluate(Sequence *sequence, uint32_t end) {
     while (kv_cache_pages_wanted(&unit.cache, sequence->index, end) >
            kv_cache_pool(&unit.cache)->available) {
         if (!prefix_cache_evict_page(&prefixes)) {
@@ -65,32 +50,29 @@ static bool evaluate(Sequence *sequence, uint32_t end, bool is_exact) {
         }
     }
     const UnitText text = stored_text(sequence, end);
-    unit.mark = is_exact && (sequence->length == 0 || is_exact_at(sequence, sequence->length - 1));
     unit_cache_evaluate(&unit, sequence->index, text.tokens, end);
-    sequence_advance(sequence, end - sequence->length, is_exact);
+    sequence->length = end;
     return true;
 }
 
-/* Runs a prompt from start to end, of which `exact` tokens are evaluated exactly. Returns how many
- * tokens it reused. */
-static uint32_t run_query(PrefixQuery query, uint32_t exact) {
+/* Runs a prompt from start to end, and returns how many tokens it reused. */
+static uint32_t run_query(PrefixQuery query) {
     Sequence *sequence = acquire(&query);
     const uint32_t reused = sequence->length;
     check_sequence(sequence);
-    assert_true(reused >= exact || evaluate(sequence, exact, true));
-    assert_true(sequence->length == query.count || evaluate(sequence, query.count, false));
+    assert_true(evaluate(sequence, query.count));
     prefix_cache_release(&prefixes, sequence);
     unit_cache_check_pool(&unit.cache);
     return reused;
 }
 
-static PrefixQuery query_for(const UnitText *text, uint32_t count, PrefixReuse reuse) {
-    return (PrefixQuery){.tokens = text->tokens, .count = count, .reuse = reuse};
+static PrefixQuery query_for(const UnitText *text, uint32_t count) {
+    return (PrefixQuery){.tokens = text->tokens, .count = count};
 }
 
 static uint32_t run(uint32_t seed, uint32_t shared, uint32_t count) {
     const UnitText text = unit_text(seed, shared);
-    return run_query(query_for(&text, count, REUSE_ANY), count);
+    return run_query(query_for(&text, count));
 }
 
 static void a_sequence_is_matched_to_the_token_but_for_the_last(void **state) {
@@ -104,7 +86,7 @@ static void a_sequence_is_matched_to_the_token_but_for_the_last(void **state) {
     assert_int_equal(prefixes.sequences[0].length, 200); /* another one forked from it */
 
     const UnitText branch = unit_text(2, 90);
-    const PrefixQuery query = query_for(&branch, 150, REUSE_ANY);
+    const PrefixQuery query = query_for(&branch, 150);
     assert_int_equal(prefix_cache_branch_point(&prefixes, &query), PAGE);
     close_cache();
 }
@@ -148,16 +130,16 @@ static void a_page_is_found_only_after_the_same_earlier_pages(void **state) {
     const UnitText text = unit_text(0, 0);
     UnitText edited = text;
     edited.tokens[3]++;
-    (void)run_query(query_for(&text, 3 * PAGE, REUSE_ANY), 0);
-    (void)run_query(query_for(&edited, PAGE + 1, REUSE_ANY), 0);
-    assert_int_equal(run_query(query_for(&edited, 3 * PAGE, REUSE_ANY), 0), PAGE + 1);
+    (void)run_query(query_for(&text, 3 * PAGE));
+    (void)run_query(query_for(&edited, PAGE + 1));
+    assert_int_equal(run_query(query_for(&edited, 3 * PAGE)), PAGE + 1);
     close_cache();
 }
 
 static void nothing_is_reused_across_scopes_or_angles_or_from_a_private_job(void **state) {
     (void)state;
     const UnitText text = unit_text(0, 0);
-    const PrefixQuery usual = query_for(&text, 150, REUSE_ANY);
+    const PrefixQuery usual = query_for(&text, 150);
     PrefixQuery others[] = {usual, usual, usual};
     others[0].owner.scope = 1;
     others[1].extended = true;
@@ -165,33 +147,13 @@ static void nothing_is_reused_across_scopes_or_angles_or_from_a_private_job(void
     for (size_t i = 0; i < COUNT_OF(others) * CACHE_KINDS; i++) {
         PrefixQuery mine = usual, other = others[i / CACHE_KINDS];
         open_cache(i % CACHE_KINDS | WITH_DISK, 1, 0);
-        assert_int_equal(run_query(other, 150), 0);
+        assert_int_equal(run_query(other), 0);
         mine.count = 170;
-        assert_int_equal(run_query(mine, 170), 0);
+        assert_int_equal(run_query(mine), 0);
         other.count = mine.count = 200;
-        assert_int_equal(run_query(other, 200), other.owner.private_job ? 0 : 150);
-        assert_int_equal(run_query(mine, 200), 170);
+        assert_int_equal(run_query(other), other.owner.private_job ? 0 : 150);
+        assert_int_equal(run_query(mine), 170);
         close_cache();
-    }
-}
-
-static void exact_reuse_stops_where_the_exact_tokens_do(void **state) {
-    (void)state;
-    const UnitText text = unit_text(0, 0);
-    const uint32_t in_sequence[] = {[REUSE_NOTHING] = 0, [REUSE_EXACT] = 100, [REUSE_ANY] = 200};
-    for (PrefixReuse reuse = REUSE_NOTHING; reuse <= REUSE_ANY; reuse++) {
-        for (uint32_t is_displaced = 0; is_displaced < 2; is_displaced++) {
-            open_cache(PAGES_ONLY, 1, 0);
-            (void)run_query(query_for(&text, 200, REUSE_ANY), 100);
-            if (is_displaced) {
-                (void)run(1, 0, 10);
-            }
-            /* A name tells only whether all of its tokens are exact. */
-            const uint32_t step = is_displaced && reuse == REUSE_EXACT ? PAGE : 1;
-            assert_int_equal(run_query(query_for(&text, 250, reuse), 250),
-                             size_round_down(in_sequence[reuse], step));
-            close_cache();
-        }
     }
 }
 
@@ -218,10 +180,10 @@ static void a_sequence_in_use_is_a_source_only_where_the_cache_can_copy(void **s
     (void)state;
     open_cache(PAGES_ONLY, 1, 0);
     const UnitText text = unit_text(0, 0);
-    const PrefixQuery query = query_for(&text, 100, REUSE_ANY);
-    assert_true(evaluate(acquire(&query), 100, true));
+    const PrefixQuery query = query_for(&text, 100);
+    assert_true(evaluate(acquire(&query), 100));
     const PrefixMatch match = prefix_cache_match(&prefixes, &query);
-    assert_true(match.length == 99 && match.repeated);
+    assert_int_equal(match.length, 99);
     assert_null(prefix_cache_choose(&prefixes, match));
     assert_false(prefix_cache_evict_page(&prefixes));
     unit.cache.can_copy = false;
@@ -236,8 +198,7 @@ enum { SEQUENCES = 3 };
 /* If a sequence is free for a new prompt, notes the prompt's length in `counts`. */
 static void start_at_random(uint32_t *counts, uint64_t *random, uint32_t step) {
     const UnitText text = unit_text(unit_random(random, 0, 1), unit_random(random, 0, 2) * 90);
-    PrefixQuery query = query_for(&text, unit_random(random, 1, 6 * PAGE),
-                                  unit_random(random, 0, 1) ? REUSE_EXACT : REUSE_ANY);
+    PrefixQuery query = query_for(&text, unit_random(random, 1, 6 * PAGE));
     query.owner.scope = unit_random(random, 0, 5) == 0;
     query.owner.private_job = unit_random(random, 0, 9) == 0 ? step + 1 : 0;
     query.extended = unit_random(random, 0, 9) == 0;
@@ -245,7 +206,6 @@ static void start_at_random(uint32_t *counts, uint64_t *random, uint32_t step) {
     if (sequence != NULL) {
         counts[sequence->index] = query.count;
         assert_true(sequence->length < query.count);
-        assert_true(query.reuse != REUSE_EXACT || sequence->exact_length == sequence->length);
         assert_true(query.owner.private_job == 0 || sequence->length == 0);
     }
 }
@@ -274,8 +234,7 @@ static void random_prompts_reuse_only_what_they_would_have_computed(void **state
                 counts[sequence->index], sequence->length + unit_random(&random, 1, 250));
             if (!sequence->in_use) {
                 start_at_random(counts, &random, step);
-            } else if (end == sequence->length ||
-                       !evaluate(sequence, end, unit_random(&random, 0, 3) > 0)) {
+            } else if (end == sequence->length || !evaluate(sequence, end)) {
                 prefix_cache_release(&prefixes, sequence);
             } else if (unit_random(&random, 0, 2) == 0) {
                 kv_cache_save(&unit.cache, sequence->index, 0);
@@ -302,7 +261,6 @@ int main(void) {
         cmocka_unit_test(a_repeated_prompt_gets_all_but_its_last_token_unless_state_is_recurrent),
         cmocka_unit_test(a_page_is_found_only_after_the_same_earlier_pages),
         cmocka_unit_test(nothing_is_reused_across_scopes_or_angles_or_from_a_private_job),
-        cmocka_unit_test(exact_reuse_stops_where_the_exact_tokens_do),
         cmocka_unit_test(eviction_takes_loose_pages_and_then_the_oldest_sequence_from_their_ends),
         cmocka_unit_test(a_sequence_in_use_is_a_source_only_where_the_cache_can_copy),
         cmocka_unit_test(random_prompts_reuse_only_what_they_would_have_computed),

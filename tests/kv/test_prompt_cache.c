@@ -64,7 +64,6 @@ static PromptEntry entry_of(uint64_t prompt, uint32_t page) {
     return (PromptEntry){.name = prompt_cache_name(&cache, 0, (PageKey){{prompt, page}}),
                          .bytes = PAGE_BYTES,
                          .memory = pages[page],
-                         .is_exact = page % 2 == 0,
                          .used_ns = clock_ns - (int64_t)page * 1000};
 }
 
@@ -97,12 +96,10 @@ static bool store(uint64_t prompt, uint32_t count) {
 
 static bool loads(uint64_t prompt, uint32_t page) {
     PromptEntry entry = entry_of(prompt, page);
-    entry.is_exact = !entry.is_exact;
     memset(entry.memory, 0, PAGE_BYTES);
     prompt_cache_load(&cache, &entry, 1);
     for (uint32_t i = 0; entry.failure == 0 && i < PAGE_BYTES; i++) {
         assert_int_equal(entry.memory[i], byte_of(prompt, page, i));
-        assert_int_equal(entry.is_exact, page % 2 == 0);
     }
     return entry.failure == 0;
 }

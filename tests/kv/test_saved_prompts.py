@@ -120,18 +120,16 @@ def test_a_long_prefill_saves_recurrent_states_on_its_way(models, cache):
     assert 512 <= cache.exact_hits(models["hybrid"], prompt[:1100] + text(1, 20)) < 1100
 
 
-def test_a_greedy_run_takes_no_decoded_page_and_replaces_it(models, cache):
+def test_decoded_pages_give_the_logits_of_a_prefill(models, cache):
     model, prompt = models["dense"], text(0, 100)
     flags = ["-n", 100, "--json", "--prompt-cache", cache.folder, "-b", PAGE]
     longer = prompt + snug(*run_arguments(model, prompt, *flags)).json()["tokens"]
-    assert cache.hits(model, [*longer, 5], "--temp", 1) == 3 * PAGE
-    assert cache.exact_hits(model, longer) == 99
-    assert cache.exact_hits(model, longer) == 199
+    assert cache.exact_hits(model, [*longer, 5], "-b", 8) == 3 * PAGE
 
 
 def test_other_arithmetic_gets_no_hit(models, cache):
     model, prompt = models["dense"], text(0, 70)
-    changes = [(), ("-ctk", "q8_0"), ("-ctv", "q8_0"), ("-b", 8)]
+    changes = [(), ("-ctk", "q8_0"), ("-ctv", "q8_0")]
     if plan(model)["kernels"] != "scalar":
         changes.append(("--kernels", "scalar"))
     assert [cache.hits(model, prompt, *flags) for flags in changes] == [0] * len(changes)

@@ -1,7 +1,7 @@
 /* Drives a session's jobs by lines on standard input, and answers each with a line of JSON.
  *
- * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS [SPILL]
- *   start NAME SCOPE MAX_TOKENS EXACT TEMPERATURE TOKEN...    step    end NAME */
+ * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS CACHE_TYPE [SPILL]
+ *   start NAME SCOPE MAX_TOKENS TEMPERATURE TOKEN...    step    end NAME */
 #include "snug.h"
 
 #include <inttypes.h>
@@ -39,7 +39,6 @@ static void start(snug_session *session, Record *notes, char *line) {
     snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
     options.cache_scope = strtoul(line, &line, 10);
     options.max_tokens = strtol(line, &line, 10);
-    options.exact_reuse = strtol(line, &line, 10) != 0;
     options.temperature = strtof(line, &line);
     options.ignore_end_tokens = true;
     options.on_token = take;
@@ -112,7 +111,7 @@ static void obey(snug_session *session, uint32_t vocabulary) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 7 && argc != 8) {
+    if (argc != 8 && argc != 9) {
         return SNUG_BAD_USAGE;
     }
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
@@ -121,7 +120,8 @@ int main(int argc, char **argv) {
     options.sequences = (uint32_t)strtoul(argv[4], NULL, 10);
     options.cache_tokens = (uint32_t)strtoul(argv[5], NULL, 10);
     options.draft_tokens = (uint32_t)strtoul(argv[6], NULL, 10);
-    options.spill = argv[7];
+    options.cache_type_k = options.cache_type_v = argv[7];
+    options.spill = argv[8];
     options.batch = 32;
     options.threads = 1;
     options.snapshots = true;

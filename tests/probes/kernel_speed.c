@@ -113,10 +113,6 @@ static void report(Trial *test, WeightType type, CpuScratchSize scratch,
     free(test->cpu.thread_scratch);
 }
 
-static MatmulPath path_for(uint32_t tokens) {
-    return tokens < MATMUL_PANEL_TOKENS ? MATMUL_FUSED : MATMUL_PANEL;
-}
-
 static void time_matmul(Trial *test, WeightType type, const uint32_t *sizes) {
     const uint32_t tokens = sizes[2];
     if (!row_format_make(type, sizes[1], 0, &test->format)) {
@@ -125,7 +121,7 @@ static void time_matmul(Trial *test, WeightType type, const uint32_t *sizes) {
     test->rows = sizes[0];
     test->bytes = test->rows * test->format.bytes;
     test->operations = 2.0 * test->rows * sizes[1] * tokens;
-    test->input = (MatmulInput){test->in, tokens, path_for(tokens), NULL};
+    test->input = (MatmulInput){test->in, tokens, NULL};
     report(test, type, cpu_matmul_scratch(test->cpu.kernels, &test->format, tokens), run_matmul);
 }
 
@@ -167,8 +163,7 @@ static void time_experts(Trial *test, WeightType type, const uint32_t *sizes) {
                                  .in = test->in,
                                  .routes = scores + count,
                                  .out = test->out,
-                                 .tokens = tokens,
-                                 .path = path_for(tokens)};
+                                 .tokens = tokens};
     test->format = shape.formats[EXPERT_GATE];
     test->rows = sizes[0];
     test->bytes = size_min((uint64_t)tokens * shape.used, shape.count) * EXPERT_MATRICES *

@@ -60,10 +60,7 @@ static snug_status run_pass(Probe *probe, uint32_t sequence, uint32_t step, cons
         tokens[i] = (int32_t)(3 + (span.position + i) * 31 % 250);
     }
     probe->positions[sequence] += span.count;
-    const TokenBatch batch = {.tokens = tokens,
-                              .spans = &span,
-                              .span_count = 1,
-                              .path = span.count > 1 ? MATMUL_PANEL : MATMUL_FUSED};
+    const TokenBatch batch = {.tokens = tokens, .spans = &span, .span_count = 1};
     return runtime_forward(probe->runtime, &batch, logits, error);
 }
 

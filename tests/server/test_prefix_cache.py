@@ -55,7 +55,7 @@ def test_a_greedy_answer_depends_on_its_request_alone(wide):
             ask_in_steps(server, prompt)
         warm, cached = zip(*pool.map(answer, prompts, GREEDY), strict=True)
     assert list(warm) == cold
-    assert cached == (40,) * len(GREEDY)
+    assert cached == (88,) * len(GREEDY)
 
 
 def test_log_probabilities_depend_on_their_request_alone(wide):

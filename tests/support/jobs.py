@@ -22,8 +22,10 @@ class Session:
         devices="none",
         env=None,
         spills=True,
+        cache_type="f16",
     ):
-        settings = [model, devices, context, sequences, cache, draft, *([] if spills else ["none"])]
+        settings = [model, devices, context, sequences, cache, draft, cache_type]
+        settings += [] if spills else ["none"]
         self.child = subprocess.Popen(
             [probe("jobs"), *map(str, settings)],
             stdin=subprocess.PIPE,
@@ -43,9 +45,9 @@ class Session:
         print(*words, file=self.child.stdin, flush=True)
         return json.loads(self.child.stdout.readline())
 
-    def start(self, name, prompt, most=8, exact=False, temperature=0, scope=0):
+    def start(self, name, prompt, most=8, temperature=0, scope=0):
         """Whether the job was admitted."""
-        answer = self.ask("start", name, scope, most, int(exact), temperature, *prompt)
+        answer = self.ask("start", name, scope, most, temperature, *prompt)
         assert answer["status"] == 0
         return bool(answer["admitted"])
 

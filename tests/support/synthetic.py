@@ -273,7 +273,7 @@ def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False, extras=()):
     """A `hollow` file has holes for matrices, so it takes no time and no disk.
 
     Its norms and the last byte of each matrix are set, or it would be an unfinished download.
-    `extras` names further tensors of one value each.
+    `extras` lists further vectors, as pairs of a name and a length.
     """
     writer = gguf.GGUFWriter(path, shape.architecture)
     add_settings(writer, shape)
@@ -288,9 +288,9 @@ def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False, extras=()):
         suffix = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
         writer.add_tensor_info(name + suffix, stored, np.dtype(np.uint8), length, kind)
         entries.append((name, size, kind, length))
-    for name in extras:
-        writer.add_tensor_info(name, (1,), np.dtype(np.float32), 4)
-        entries.append((name, (1,), Type.F32, 4))
+    for name, count in extras:
+        writer.add_tensor_info(name, (count,), np.dtype(np.float32), 4 * count)
+        entries.append((name, (count,), Type.F32, 4 * count))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

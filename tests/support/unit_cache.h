@@ -24,7 +24,6 @@ typedef struct UnitCache {
     Plan plan;
     Reader *reader;
     KvCache cache;
-    uint64_t mark;           /* passes store this in the word after each token's hash */
     uint32_t streamed_parts; /* how many parts of scans came from the disk */
     snug_error error;        /* of the last pass that failed */
 } UnitCache;
@@ -112,7 +111,6 @@ static inline void unit_attend(UnitCache *unit, PageStream *stream, const Op *op
     for (uint32_t at = span->position; at < end; at++) {
         uint64_t *cell = unit_cell(scan.layer, pages[at / PAGE % scan.span.page_count], at);
         cell[0] = hashes->at[at] + op_state(op);
-        cell[1] = unit->mark;
     }
     uint32_t at = unit_window_start(op, span->position);
     while (scan.has_spilled ? page_stream_acquire(stream, &scan) : at < end) {
@@ -243,9 +241,8 @@ static inline void unit_cache_check_pool(const KvCache *cache) {
                 assert_int_equal(entry->holders, unit_cache_holders(cache, kind, page));
             }
             for (const PageName *name = entry->names; name < entry->names + PAGE_NAMES; name++) {
-                bool is_exact;
                 if (name->is_set) {
-                    assert_int_equal(page_pool_find(pool, name->key, &is_exact), page);
+                    assert_int_equal(page_pool_find(pool, name->key), page);
                     assert_true(entry->memory != NULL || entry->block != NO_BLOCK);
                 }
             }

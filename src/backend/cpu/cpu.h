@@ -46,20 +46,9 @@ void cpu_run_ranges(Pool *pool, uint64_t count, uint64_t step, RangeTask *task, 
 
 /* ---- Matrix products ---- */
 
-/* The two paths round differently. The caller chooses one by phase (prefill or decode) and never by
- * batch size, so that logits do not depend on the memory budget. */
-typedef enum MatmulPath {
-    MATMUL_FUSED, /* GEMV that decodes weights in registers: decode and small batches */
-    MATMUL_PANEL  /* GEMM that packs a panel of weights once for many tokens: prefill */
-} MatmulPath;
-
-/* MATMUL_PANEL is the faster path from about this many tokens on. */
-#define MATMUL_PANEL_TOKENS 12
-
 typedef struct MatmulInput {
     const float *values;
     uint32_t tokens;
-    MatmulPath path;
     const uint32_t *column_order; /* weight column i multiplies values[column_order[i]]; or NULL */
 } MatmulInput;
 
@@ -70,9 +59,13 @@ CpuScratchSize cpu_matmul_scratch(const CpuKernels *kernels, const RowFormat *fo
  * For most quantised weights this quantises the activations to int8. */
 void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input);
 
+/* As cpu_matmul_prepare, but `produce` writes each token's values just before they are read. */
+typedef void RowProducer(const void *context, uint32_t token);
+void cpu_matmul_produce(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
+                        RowProducer *produce, const void *context);
+
 /* Returns whether activations prepared for weights of format `a` also serve format `b`. */
-bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b,
-                             MatmulPath path);
+bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b);
 
 /* Multiplies the prepared activations by `count` weight rows of any alignment, and writes the
  * results to out[token × out_stride + row]. */
@@ -92,15 +85,13 @@ void cpu_store_column_major(Pool *pool, const RowFormat *format, const void *row
                             uint32_t count, uint32_t all_rows, void *transposed);
 
 /* Multiplies by a column-major matrix, skipping columns whose input is 0. For finite weights the
- * result equals MATMUL_PANEL's bit for bit. It needs no prepared input and no scratch. */
+ * result equals cpu_matmul's with `format->float_input`, bit for bit. It needs no prepared input
+ * and no scratch. */
 void cpu_matmul_column_major(const CpuBackend *cpu, const RowFormat *format,
                              const MatmulInput *input, const void *transposed, uint32_t count,
                              float *out, uint64_t out_stride);
 
-CpuScratchSize cpu_matmul_gated_scratch(const CpuKernels *kernels, const RowFormat *format,
-                                        uint32_t tokens);
-
-/* Works as cpu_matmul on MATMUL_FUSED, but skips the row and writes 0 wherever the gate is at most
+/* Works as cpu_matmul, but skips the row and writes 0 wherever the gate is at most
  * 0. `gates` has the same layout as `out`. */
 void cpu_matmul_gated(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                       const void *rows, uint32_t count, const float *gates, float *out,
@@ -173,10 +164,10 @@ typedef struct ExpertsRun {
     const CpuBackend *cpu;
     ExpertsShape shape;
     const float *biases[EXPERT_MATRICES]; /* [experts][output width]; or NULL */
+    const float *scales[EXPERT_DOWN];     /* [experts] factors of gate and up; or NULL */
     const float *in, *routes;             /* `routes` is from cpu_route */
     float *out;                           /* must not alias `in` */
     uint32_t tokens;
-    MatmulPath path;
 
     /* cpu_experts_begin and cpu_experts_next_wave set these fields. */
     const uint32_t *chosen; /* the ids that some token uses, rising */

@@ -12,6 +12,10 @@
 /* Register state that the operating system saves, as bits of XCR0. */
 #define SAVES_YMM 0x06U
 #define SAVES_ZMM 0xE6U
+#define SAVES_TILES 0x60000U
+/* Bits of CPUID's leaf 7 that compilers name differently. */
+#define AVX_VNNI 0x10U
+#define AMX_TILE_AND_INT8 0x3000000U
 
 static bool has_all(uint32_t bits, uint32_t required) {
     return (bits & required) == required;
@@ -45,6 +49,22 @@ static bool runs_avx512bw(void) {
 static bool runs_avx512(void) {
     return runs_avx512bw() && has_leaf7_bits(0, bit_AVX512VNNI);
 }
+
+static bool runs_avx512vbmi(void) {
+    return runs_avx512() && has_leaf7_bits(0, bit_AVX512VBMI | bit_GFNI);
+}
+
+static bool runs_avxvnni(void) {
+    uint32_t eax, ebx, ecx, edx;
+    return runs_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && has_all(eax, AVX_VNNI);
+}
+
+static bool runs_amx(void) {
+    uint32_t eax, ebx, ecx, edx;
+    return runs_avx512vbmi() && x86_supports(SAVES_TILES, 0) &&
+           __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && has_all(edx, AMX_TILE_AND_INT8) &&
+           os_cpu_permit_tiles();
+}
 #endif
 
 static const struct {
@@ -52,10 +72,14 @@ static const struct {
     bool (*runs)(void);
 } sets[] = {
 #if defined(__x86_64__)
+    {&cpu_kernels_avx512vbmi, runs_avx512vbmi},
+    {&cpu_kernels_amx, runs_amx}, /* not the default, since its speed is unknown */
     {&cpu_kernels_avx512, runs_avx512},
     {&cpu_kernels_avx512bw, runs_avx512bw},
+    {&cpu_kernels_avxvnni, runs_avxvnni},
     {&cpu_kernels_avx2, runs_avx2},
 #elif defined(__aarch64__)
+    {&cpu_kernels_i8mm, os_cpu_has_int8_matrices},
     {&cpu_kernels_neon, os_cpu_has_dot_product},
 #endif
     {&cpu_kernels_scalar, NULL},
@@ -71,12 +95,14 @@ const CpuKernels *cpu_kernels_at(uint32_t index) {
 }
 
 const CpuKernels *cpu_kernels_find(const char *name) {
-    for (uint32_t i = 0;; i++) {
-        const CpuKernels *kernels = cpu_kernels_at(i);
-        if (!kernels || !name || strcasecmp(name, kernels->name) == 0) {
-            return kernels;
+    for (size_t i = 0; i < COUNT_OF(sets); i++) {
+        /* The name comes first, since trying AMX enlarges the whole process's signal frames. */
+        if ((!name || strcasecmp(name, sets[i].kernels->name) == 0) &&
+            (!sets[i].runs || sets[i].runs())) {
+            return sets[i].kernels;
         }
     }
+    return NULL;
 }
 
 const char *cpu_kernels_name(const CpuKernels *kernels) {

@@ -70,6 +70,7 @@ void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
 #define WAVE_PAIRS 256
 /* In prefill the experts get unequal numbers of tokens, so smaller tasks balance the load. */
 #define PROMPT_TASKS_PER_THREAD 4
+#define MIN_PROMPT_TOKENS 12
 
 typedef struct ExpertPair {
     uint32_t token;
@@ -95,8 +96,7 @@ static ExpertsLayout layout_for(const CpuKernels *kernels, const ExpertsShape *s
                                 uint32_t tokens) {
     const RowFormat *gate = &shape->formats[EXPERT_GATE];
     const RowFormat *up = &shape->formats[EXPERT_UP];
-    const bool shared = cpu_matmul_shares_input(kernels, gate, up, MATMUL_FUSED) &&
-                        cpu_matmul_shares_input(kernels, gate, up, MATMUL_PANEL);
+    const bool shared = cpu_matmul_shares_input(kernels, gate, up);
     const uint64_t pairs = (uint64_t)tokens * shape->used;
     ExpertsLayout at = {.wave_pairs = (uint32_t)size_max(tokens, size_min(pairs, WAVE_PAIRS)),
                         .input_count = shared ? 1 : 2};
@@ -156,8 +156,7 @@ static Matmul batch_product(const ExpertsArgs *args, uint32_t matrix) {
     const ExpertsRun *run = args->run;
     uint8_t *slices =
         matrix == EXPERT_DOWN ? NULL : run->cpu->shared_scratch + args->at.inputs[matrix];
-    Matmul product =
-        matmul_make(run->cpu, &run->shape.formats[matrix], run->path, run->tokens, slices);
+    Matmul product = matmul_make(run->cpu, &run->shape.formats[matrix], run->tokens, slices);
     product.out_stride = output_width(&run->shape, matrix);
     return product;
 }
@@ -337,7 +336,8 @@ static void multiply(ExpertsArgs *args, uint32_t first_matrix, uint32_t matrices
     args->first_matrix = first_matrix;
     args->matrices = matrices;
     args->padded_rows = size_round_up(rows, PANEL_ROWS);
-    const uint32_t tasks = threads * (run->path == MATMUL_PANEL ? PROMPT_TASKS_PER_THREAD : 1);
+    const uint32_t tasks =
+        threads * (run->tokens >= MIN_PROMPT_TOKENS ? PROMPT_TASKS_PER_THREAD : 1);
     const uint64_t bytes = pairs * matrices * rows * run->shape.formats[first_matrix].bytes;
     row_schedule_run(run->cpu->pool, args->padded_rows * matrices * args->count, PANEL_ROWS, tasks,
                      bytes, multiply_task, args);
@@ -357,6 +357,10 @@ static void activate_task(void *argument, uint32_t task, uint32_t thread) {
          token < part_start(args, down.tokens, task % args->parts + 1); token++) {
         const uint64_t at = (uint64_t)token * width;
         for (uint32_t i = 0; i < EXPERT_DOWN; i++) {
+            if (run->scales[i]) {
+                kernels->scale(outputs[i] + at, run->scales[i][id], NULL, 0, outputs[i] + at,
+                               width);
+            }
             if (run->biases[i]) {
                 kernels->affine(outputs[i] + at, NULL, bias_of(run, id, i), outputs[i] + at, width);
             }

@@ -21,17 +21,9 @@
 #define PANEL_ROWS 64
 #define PANEL_COLUMNS 256
 /* One call of a fused kernel takes at most this many tokens. */
-#define FUSED_TOKENS 16
+#define FUSED_TOKENS 32
 /* This token count is a multiple of every set's tile height, so it leaves no partial tile. */
-#define WHOLE_TILE_TOKENS 24
-
-/* The form of a type's decoded weights, which decides how activations are prepared for them. */
-typedef struct InputForm {
-    bool wide;    /* the weight codes use all 8 bits */
-    bool halves;  /* a group has two parts of 16 columns, each with a scale, and not one of 32 */
-    bool offsets; /* each scale comes with an additive offset */
-    uint8_t zero; /* the zero point of the weight codes */
-} InputForm;
+#define WHOLE_TILE_TOKENS 48
 
 /* Activations after MatmulKernel.prepare, laid out as [slices][tokens][slice_bytes]. */
 typedef struct PreparedInput {
@@ -40,11 +32,12 @@ typedef struct PreparedInput {
     uint32_t tokens;
 } PreparedInput;
 
-/* Evenly spaced weight rows that a kernel reads together. */
+/* The weight rows that a kernel reads together. They may lie anywhere, and may repeat. */
 typedef struct RowSet {
     const RowFormat *format;
-    const uint8_t *first;
-    uint64_t stride; /* bytes between rows; 0 repeats one row */
+    const uint8_t *rows[MAX_LANES];
+    /* A fused kernel prefetches from each of these addresses as it goes along its rows. */
+    const uint8_t *ahead[MAX_LANES];
 } RowSet;
 
 typedef struct RowList {
@@ -59,22 +52,22 @@ static inline const uint8_t *row_list_at(const RowList *list, uint32_t index) {
     return list->rows[size_min(index, list->count - 1)];
 }
 
+/* `fused` gives the same bits as `pack` and `multiply`, so the choice is one of speed alone. */
 typedef struct MatmulKernel {
     uint32_t slice_bytes, panel_bytes;
-    uint32_t fused_rows; /* rows per call of `fused`: at most MAX_LANES */
-    /* `pack` needs a multiple of this many rows. `fused` computes the remainder, so a step above 1
-     * requires `fused` and `multiply` to round identically. */
-    uint32_t panel_row_step;
+    uint32_t set_rows;     /* the rows of a RowSet: a power of two up to MAX_LANES */
+    uint32_t fused_tokens; /* the most tokens for which `fused` is the faster way */
+    /* `fused` is fastest on adjacent rows, with prefetches this many rows ahead. If this is 0, it
+     * is fastest on distant rows, each the front of its own stream. */
+    uint32_t rows_ahead;
     uint32_t burst_tokens; /* tokens to multiply between two bursts of prefetches */
     /* Prepares one slice of activations. Kernels with the same `prepare` can share its output. */
     void (*prepare)(const float *values, uint32_t columns, void *slice);
-    /* Computes the dot products of whole rows, into sums[token * fused_rows + row]. */
-    void (*fused)(const RowSet *rows, const PreparedInput *input, float *sums);
-    /* Equals `fused` bit for bit, for one token and a list of row pointers; may be NULL. The rows
-     * must be of the kernel's own type, and their length a multiple of 32. */
-    void (*indexed)(const RowList *rows, const PreparedInput *input, float *sums);
-    /* Packs columns [first, first + columns) of `count` rows into a panel. */
-    void (*pack)(const RowSet *rows, uint32_t count, uint32_t first, uint32_t columns, void *panel);
+    /* Computes the dot products of whole rows, into sums[token * set_rows + row], 64-byte aligned.
+     */
+    void (*fused)(const RowSet *set, const PreparedInput *input, float *sums);
+    /* Packs columns [first, first + columns) of the rows into a panel, from its row `row` on. */
+    void (*pack)(const RowSet *set, uint32_t first, uint32_t columns, void *panel, uint32_t row);
     /* Multiplies a panel by one slice of each token, adding to sums[token * PANEL_ROWS + row]. */
     void (*multiply)(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
                      float *sums);
@@ -183,8 +176,6 @@ typedef struct DeltaChunk {
 struct CpuKernels {
     const char *name;
     const MatmulKernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
-    /* Optional kernels that MATMUL_FUSED prefers for rows of at least PANEL_COLUMNS columns. */
-    const MatmulKernel *gemv[TYPE_COUNT];
 
     /* Computes out[c] += factors[i] × row i[c], by rising i, for c in [first, first + columns).
      * `first` is a multiple of PANEL_COLUMNS, and so is `columns` unless the range ends the row. */
@@ -213,8 +204,9 @@ struct CpuKernels {
                        uint32_t count);
 };
 
-extern const CpuKernels cpu_kernels_scalar, cpu_kernels_avx2, cpu_kernels_avx512bw,
-    cpu_kernels_avx512, cpu_kernels_neon;
+extern const CpuKernels cpu_kernels_scalar, cpu_kernels_avx2, cpu_kernels_avxvnni,
+    cpu_kernels_avx512bw, cpu_kernels_avx512, cpu_kernels_avx512vbmi, cpu_kernels_amx,
+    cpu_kernels_neon, cpu_kernels_i8mm;
 
 /* Reserves whole cache lines at `*end` of a scratch layout, and returns their offset. */
 static inline uint64_t scratch_reserve(uint64_t *end, uint64_t bytes) {

@@ -7,20 +7,23 @@
 
 /* A pass multiplies PANEL_ROWS whole rows by at most this many tokens, so that its accumulators
  * stay in L2 and its activations in L3. */
-#define PASS_TOKENS 264
+#define PASS_TOKENS 528
 /* A pass with fewer tokens does not repay packing the same panel again on another thread. */
 #define MIN_PASS_TOKENS 48
 #define PANEL_TASKS_PER_THREAD 4
-/* Up to this many tokens, the fused kernel is faster than packing a panel. */
-#define MAX_FUSED_PROMPT_TOKENS 8
 /* The most times that the tasks of a RowSchedule halve in size. */
 #define HALVINGS 4
-/* fuse_sets buffers the outputs of this many RowSets. It must be at least `fused_rows`. */
+/* fuse_sets buffers the outputs of this many RowSets. */
 #define RUN_SETS MAX_LANES
 /* Rows that lie a multiple of this many bytes apart compete for the same few cache sets. */
 #define ALIASING_BYTES 1024
+/* How far ahead a fused kernel prefetches in each of many streams, and in a single one. */
+#define NEAR_BYTES 768
+#define FAR_BYTES 16384
 /* A task with fewer bytes of weights costs more to hand to a thread than to compute. */
 #define MIN_TASK_BYTES 32768
+/* A task starts with cold streams, so tasks are not halved below this size for balance alone. */
+#define MIN_HALVED_BYTES 262144
 
 typedef struct ParallelMatmul {
     Matmul matmul;
@@ -28,16 +31,13 @@ typedef struct ParallelMatmul {
     const MatmulInput *input;
     uint32_t count;
     uint32_t task_tokens;
+    RowProducer *produce;
+    const void *producer;
 } ParallelMatmul;
 
-const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format,
-                                      MatmulPath path) {
+const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format) {
     const MatmulKernel *own = kernels->matmul[format->type];
-    if (!own || !row_format_is_regular(format)) {
-        return kernels->matmul[TYPE_F32];
-    }
-    const MatmulKernel *gemv = kernels->gemv[format->type];
-    return gemv && path == MATMUL_FUSED && format->columns >= PANEL_COLUMNS ? gemv : own;
+    return own && row_format_is_regular(format) ? own : kernels->matmul[TYPE_F32];
 }
 
 static uint32_t clipped_count(uint32_t first, uint32_t end, uint32_t most) {
@@ -46,8 +46,7 @@ static uint32_t clipped_count(uint32_t first, uint32_t end, uint32_t most) {
 
 uint64_t matmul_token_bytes(const CpuKernels *kernels, const RowFormat *format) {
     return size_div_up(format->columns, PANEL_COLUMNS) *
-           size_max(matmul_kernel_for(kernels, format, MATMUL_PANEL)->slice_bytes,
-                    matmul_kernel_for(kernels, format, MATMUL_FUSED)->slice_bytes);
+           matmul_kernel_for(kernels, format)->slice_bytes;
 }
 
 CpuScratchSize cpu_matmul_scratch(const CpuKernels *kernels, const RowFormat *format,
@@ -55,18 +54,17 @@ CpuScratchSize cpu_matmul_scratch(const CpuKernels *kernels, const RowFormat *fo
     const uint64_t input = size_mul(matmul_token_bytes(kernels, format), tokens);
     const uint64_t sums = size_min(tokens, PASS_TOKENS) * PANEL_ROWS * sizeof(float);
     return (CpuScratchSize){size_round_up(input, CACHE_LINE),
-                            matmul_kernel_for(kernels, format, MATMUL_PANEL)->panel_bytes + sums};
+                            matmul_kernel_for(kernels, format)->panel_bytes + sums};
 }
 
-bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b,
-                             MatmulPath path) {
-    return a->columns == b->columns && matmul_kernel_for(kernels, a, path)->prepare ==
-                                           matmul_kernel_for(kernels, b, path)->prepare;
+bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b) {
+    return a->columns == b->columns &&
+           matmul_kernel_for(kernels, a)->prepare == matmul_kernel_for(kernels, b)->prepare;
 }
 
 static ParallelMatmul product_for(const CpuBackend *cpu, const RowFormat *format,
                                   const MatmulInput *input) {
-    const Matmul matmul = matmul_make(cpu, format, input->path, input->tokens, cpu->shared_scratch);
+    const Matmul matmul = matmul_make(cpu, format, input->tokens, cpu->shared_scratch);
     return (ParallelMatmul){matmul, cpu, .input = input};
 }
 
@@ -92,64 +90,91 @@ static void prepare_task(void *argument, uint64_t first, uint64_t end, uint32_t 
     const MatmulInput *input = product->input;
     const uint64_t columns = product->matmul.format->columns;
     for (uint32_t token = (uint32_t)first; token < end; token++) {
+        if (product->produce) {
+            product->produce(product->producer, token);
+        }
         matmul_prepare_token(&product->matmul, token, input->values + token * columns,
                              input->column_order);
     }
 }
 
-void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input) {
+void cpu_matmul_produce(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
+                        RowProducer *produce, const void *context) {
     ParallelMatmul product = product_for(cpu, format, input);
+    product.produce = produce;
+    product.producer = context;
     const uint64_t task_tokens = size_div_up(MIN_TASK_VALUES, format->columns);
     cpu_run_ranges(cpu->pool, input->tokens, task_tokens, prepare_task, &product);
 }
 
+void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input) {
+    cpu_matmul_produce(cpu, format, input, NULL, NULL);
+}
+
 /* ---- The fused path ---- */
 
-/* Runs the fused kernel on `count` RowSets. Set s has rows row + s + i × row_step, and the outputs
- * for i < `kept` are stored. They are buffered and written in contiguous runs, because scattered
- * stores for different tokens and rows evict each other from the cache. */
+/* Runs the fused kernel on `count` RowSets. Set s has rows row + s + i × row_step, for i < `kept`.
+ * The outputs are buffered and written in contiguous runs, because scattered stores for different
+ * tokens and rows evict each other from the cache. */
 static void fuse_sets(const Matmul *matmul, uint32_t row, uint32_t count, uint32_t row_step,
                       uint32_t kept) {
     const MatmulKernel *kernel = matmul->kernel;
     const uint64_t bytes = matmul->format->bytes;
-    const uint32_t tokens = matmul->tokens;
+    const PreparedInput input = {matmul->slices, (uint64_t)matmul->tokens * kernel->slice_bytes,
+                                 matmul->tokens};
     _Alignas(CACHE_LINE) float sums[RUN_SETS][FUSED_TOKENS * MAX_LANES + MAX_LANES];
-    for (uint32_t first = 0; first < tokens; first += FUSED_TOKENS) {
-        const PreparedInput input = {matmul_slice(matmul, 0, first),
-                                     (uint64_t)tokens * kernel->slice_bytes,
-                                     clipped_count(first, tokens, FUSED_TOKENS)};
-        for (uint32_t set = 0; set < count; set++) {
-            kernel->fused(
-                &(RowSet){matmul->format, matmul->rows + (row + set) * bytes, row_step * bytes},
-                &input, sums[set]);
+    const uint64_t ahead =
+        kernel->rows_ahead ? size_round_up(FAR_BYTES, kernel->rows_ahead * bytes) : NEAR_BYTES;
+    RowSet set;
+    set.format = matmul->format;
+    for (uint64_t i = 0; i < MAX_LANES; i++) {
+        set.rows[i] = matmul->rows + (row + size_min(i, kept - 1) * row_step) * bytes;
+    }
+    for (uint32_t index = 0; index < count; index++) {
+        for (uint64_t i = 0; i < MAX_LANES; i++) {
+            set.rows[i] += index > 0 ? bytes : 0;
+            set.ahead[i] = set.rows[i] + ahead;
         }
-        for (uint64_t token = 0; token < input.tokens; token++) {
-            for (uint64_t i = 0; i < kept; i++) {
-                float *out =
-                    matmul->out + (first + token) * matmul->out_stride + row + i * row_step;
-                for (uint32_t set = 0; set < count; set++) {
-                    out[set] = sums[set][token * kernel->fused_rows + i];
-                }
+        kernel->fused(&set, &input, sums[index]);
+    }
+    for (uint64_t token = 0; token < input.tokens; token++) {
+        for (uint64_t i = 0; i < kept; i++) {
+            float *out = matmul->out + token * matmul->out_stride + row + i * row_step;
+            for (uint32_t index = 0; index < count; index++) {
+                out[index] = sums[index][token * kernel->set_rows + i];
             }
         }
     }
 }
 
-/* Computes rows [row, end). Each RowSet takes distant rows, because a core reads several long
- * streams faster than one. Leftover rows are computed singly, with a stride of 0. */
+/* Requests the first bytes of every stream at once. The kernel would wait for each in turn. */
+static inline __attribute__((always_inline)) void prefetch_fronts(const Matmul *matmul,
+                                                                  uint64_t row, uint64_t step) {
+    const MatmulKernel *kernel = matmul->kernel;
+    for (uint64_t at = 0; !kernel->rows_ahead && at < NEAR_BYTES; at += CACHE_LINE) {
+        for (uint64_t i = 0; i < kernel->set_rows; i++) {
+            __builtin_prefetch(matmul->rows + (row + i * step) * matmul->format->bytes + at);
+        }
+    }
+}
+
+/* Computes rows [row, end). */
 static void fuse_rows(const Matmul *matmul, uint32_t row, uint32_t end) {
-    const uint32_t size = matmul->kernel->fused_rows;
+    const uint32_t size = matmul->kernel->set_rows;
     while (end - row >= size) {
-        uint32_t step = (end - row) / size;
+        uint32_t step = matmul->kernel->rows_ahead ? 1 : (end - row) / size;
         if (step > 1 && step * matmul->format->bytes % ALIASING_BYTES == 0) {
             step--;
         }
+        prefetch_fronts(matmul, row, step);
         for (uint32_t i = 0; i < step; i += RUN_SETS) {
             fuse_sets(matmul, row + i, clipped_count(i, step, RUN_SETS), step, size);
         }
         row += step * size;
     }
-    fuse_sets(matmul, row, end - row, 0, 1);
+    if (row < end) {
+        fuse_sets(matmul, row, 1, 1, end - row);
+    }
 }
 
 typedef struct RowSchedule {
@@ -186,22 +211,17 @@ void row_schedule_run(Pool *pool, uint64_t count, uint32_t step, uint32_t round_
         return;
     }
     RowSchedule rows = {count, step, 1, (uint32_t)size_min(round_tasks, max_tasks), task, context};
-    while (rows.rounds <= HALVINGS && max_tasks >> rows.rounds >= rows.round_tasks) {
+    while (rows.rounds <= HALVINGS && bytes / MIN_HALVED_BYTES >> rows.rounds >= rows.round_tasks) {
         rows.rounds++;
     }
     pool_run(pool, rows.rounds * rows.round_tasks, scheduled_task, &rows);
-}
-
-static void fused_task(void *matmul, uint64_t first, uint64_t end, uint32_t thread) {
-    (void)thread;
-    fuse_rows(matmul, (uint32_t)first, (uint32_t)end);
 }
 
 /* ---- The panel path ---- */
 
 /* One pass: up to PANEL_ROWS whole rows times up to PASS_TOKENS tokens, a panel at a time. */
 typedef struct PanelPass {
-    RowSet set;
+    const uint8_t *stored;
     uint32_t rows, first_token, tokens;
     uint8_t *panel;
     float (*sums)[PANEL_ROWS];
@@ -212,8 +232,9 @@ typedef struct PanelPass {
 static inline __attribute__((always_inline)) void prefetch_rows(const void *first, uint64_t stride,
                                                                 uint64_t rows, uint64_t bytes) {
     for (uint64_t row = 0; row < rows; row++) {
-        for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
-            __builtin_prefetch((const uint8_t *)first + row * stride + at, 0, 2);
+        const uint8_t *start = (const uint8_t *)first + row * stride;
+        for (uint64_t at = 0; at < bytes + (uintptr_t)start % CACHE_LINE; at += CACHE_LINE) {
+            __builtin_prefetch(start + at, 0, 2);
         }
     }
 }
@@ -230,30 +251,42 @@ static void write_sums(const Matmul *matmul, const PanelPass *pass, uint32_t fir
     }
 }
 
+static void pack_panel(const Matmul *matmul, const PanelPass *pass, uint32_t column,
+                       uint32_t columns) {
+    const MatmulKernel *kernel = matmul->kernel;
+    RowSet set;
+    set.format = matmul->format;
+    for (uint32_t row = 0; row < pass->rows; row += kernel->set_rows) {
+        for (uint32_t i = 0; i < kernel->set_rows; i++) {
+            set.rows[i] = pass->stored + size_min(row + i, pass->rows - 1) * set.format->bytes;
+        }
+        kernel->pack(&set, column, columns, pass->panel, row);
+    }
+}
+
 /* Packs and multiplies one panel. Between bursts of tokens it prefetches part of the next panel's
- * weights, or the outputs if this panel is the last, so that memory access overlaps compute. */
+ * weights, and the outputs if this panel ends the rows, so that memory access overlaps compute. */
 static void multiply_panel(const Matmul *matmul, const PanelPass *pass, uint32_t column) {
     const RowFormat *format = matmul->format;
     const uint32_t columns = clipped_count(column, format->columns, PANEL_COLUMNS);
     const bool last = column + columns == format->columns;
-    const uint64_t next = format->bytes * (column + columns) / format->columns;
+    const uint64_t next =
+        last ? PANEL_ROWS * format->bytes : format->bytes * (column + columns) / format->columns;
     const uint64_t next_bytes =
-        size_min(format->bytes * PANEL_COLUMNS / format->columns, format->bytes - next);
+        size_min(format->bytes * PANEL_COLUMNS / format->columns, format->bytes);
     const uint32_t burst = matmul->kernel->burst_tokens;
     const uint32_t burst_rows =
         (uint32_t)size_div_up((uint64_t)pass->rows * burst, size_max(pass->tokens, burst));
 
-    matmul->kernel->pack(&pass->set, pass->rows, column, columns, pass->panel);
+    pack_panel(matmul, pass, column, columns);
     for (uint32_t token = 0, row = 0; token < pass->tokens; token += burst) {
         const uint32_t tokens = clipped_count(token, pass->tokens, burst);
         const uint32_t rows = clipped_count(row, pass->rows, burst_rows);
         if (last) {
             prefetch_rows(pass->out + token * matmul->out_stride,
                           matmul->out_stride * sizeof(float), tokens, pass->rows * sizeof(float));
-        } else {
-            prefetch_rows(pass->set.first + row * format->bytes + next, format->bytes, rows,
-                          next_bytes);
         }
+        prefetch_rows(pass->stored + row * format->bytes + next, format->bytes, rows, next_bytes);
         row += rows;
         matmul->kernel->multiply(pass->panel, columns,
                                  matmul_slice(matmul, column, pass->first_token + token), tokens,
@@ -267,7 +300,7 @@ static void multiply_panel(const Matmul *matmul, const PanelPass *pass, uint32_t
 static void run_pass(const Matmul *matmul, uint32_t row, uint32_t end, uint32_t first_token,
                      uint32_t max_tokens, uint8_t *scratch) {
     const uint8_t *stored = matmul->rows + row * matmul->format->bytes;
-    PanelPass pass = {.set = {matmul->format, stored, matmul->format->bytes},
+    PanelPass pass = {.stored = stored,
                       .rows = clipped_count(row, end, PANEL_ROWS),
                       .first_token = first_token,
                       .tokens = clipped_count(first_token, matmul->tokens, max_tokens),
@@ -302,6 +335,7 @@ static void panel_task(void *argument, uint32_t task, uint32_t thread) {
              cpu_thread_scratch(product->cpu, thread));
 }
 
+/* For a matrix with too few panels to keep the threads busy: they share out the tokens too. */
 static void run_panels(ParallelMatmul *product) {
     Pool *pool = product->cpu->pool;
     const uint32_t tokens = product->matmul.tokens;
@@ -316,20 +350,26 @@ static void run_panels(ParallelMatmul *product) {
 /* ---- Either path ---- */
 
 static bool uses_panels(const Matmul *matmul) {
-    return matmul->path == MATMUL_PANEL &&
-           (matmul->kernel->panel_row_step == 1 || matmul->tokens > MAX_FUSED_PROMPT_TOKENS);
+    return matmul->tokens > matmul->kernel->fused_tokens;
 }
 
 void matmul_rows(const Matmul *matmul, uint32_t first, uint32_t end, uint8_t *scratch) {
-    const uint32_t packed_end =
-        uses_panels(matmul) ? end - (end - first) % matmul->kernel->panel_row_step : first;
+    if (!uses_panels(matmul)) {
+        fuse_rows(matmul, first, end);
+        return;
+    }
     const uint32_t tokens = pass_tokens(matmul->tokens, 1);
     for (uint32_t token = 0; token < matmul->tokens; token += tokens) {
-        for (uint32_t row = first; row < packed_end; row += PANEL_ROWS) {
-            run_pass(matmul, row, packed_end, token, tokens, scratch);
+        for (uint32_t row = first; row < end; row += PANEL_ROWS) {
+            run_pass(matmul, row, end, token, tokens, scratch);
         }
     }
-    fuse_rows(matmul, packed_end, end);
+}
+
+static void rows_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    const ParallelMatmul *product = argument;
+    matmul_rows(&product->matmul, (uint32_t)first, (uint32_t)end,
+                cpu_thread_scratch(product->cpu, thread));
 }
 
 void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
@@ -342,15 +382,14 @@ void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInpu
     if (count == 0 || input->tokens == 0) {
         return;
     }
+    const uint32_t tasks = pool_threads(cpu->pool) * PANEL_TASKS_PER_THREAD;
+    const uint64_t bytes = count * format->bytes * input->tokens;
     if (!uses_panels(&product.matmul)) {
-        row_schedule_run(cpu->pool, count, product.matmul.kernel->fused_rows,
-                         pool_threads(cpu->pool), count * format->bytes * input->tokens, fused_task,
-                         &product.matmul);
-        return;
-    }
-    product.count -= count % product.matmul.kernel->panel_row_step;
-    if (product.count > 0) {
+        row_schedule_run(cpu->pool, count, product.matmul.kernel->set_rows, pool_threads(cpu->pool),
+                         bytes, rows_task, &product);
+    } else if (count >= tasks * PANEL_ROWS) {
+        row_schedule_run(cpu->pool, count, PANEL_ROWS, tasks / 2, bytes, rows_task, &product);
+    } else {
         run_panels(&product);
     }
-    fuse_rows(&product.matmul, product.count, count);
 }

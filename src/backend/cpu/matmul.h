@@ -7,7 +7,6 @@
 typedef struct Matmul {
     const MatmulKernel *kernel;
     const RowFormat *format;
-    MatmulPath path;
     uint32_t tokens;
     uint8_t *slices; /* prepared activations: [slices][tokens][slice_bytes] */
     const uint8_t *rows;
@@ -15,17 +14,15 @@ typedef struct Matmul {
     uint64_t out_stride;
 } Matmul;
 
-const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format,
-                                      MatmulPath path);
+const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format);
 
 /* Returns a product whose `rows` and `out` are not set yet. */
-static inline Matmul matmul_make(const CpuBackend *cpu, const RowFormat *format, MatmulPath path,
-                                 uint32_t tokens, uint8_t *slices) {
-    return (Matmul){matmul_kernel_for(cpu->kernels, format, path), format, path, tokens,
-                    .slices = slices};
+static inline Matmul matmul_make(const CpuBackend *cpu, const RowFormat *format, uint32_t tokens,
+                                 uint8_t *slices) {
+    return (Matmul){matmul_kernel_for(cpu->kernels, format), format, tokens, .slices = slices};
 }
 
-/* Returns bytes enough for one token's prepared activations on either path. */
+/* Returns the bytes of one token's prepared activations. */
 uint64_t matmul_token_bytes(const CpuKernels *kernels, const RowFormat *format);
 
 static inline uint8_t *matmul_slice(const Matmul *matmul, uint32_t column, uint32_t token) {
@@ -51,12 +48,9 @@ void row_schedule_run(Pool *pool, uint64_t count, uint32_t step, uint32_t round_
 /* The longest list of rows that a thread builds on its stack. */
 #define MAX_LIST_ROWS 512
 
-/* Returns the scratch bytes that each thread needs for sparse_matvec. */
-uint64_t sparse_thread_bytes(const CpuKernels *kernels, const RowFormat *format);
-
-/* Computes one token's dot product with each listed row, equal to MATMUL_FUSED bit for bit. */
-void sparse_matvec(const CpuBackend *cpu, uint32_t thread, const Matmul *matmul, uint32_t token,
-                   const uint8_t *const *rows, uint32_t count, float *sums);
+/* Computes one token's dot product with each listed row, equal to cpu_matmul's bit for bit. */
+void sparse_matvec(const Matmul *matmul, uint32_t token, const uint8_t *const *rows, uint32_t count,
+                   float *sums);
 
 /* Shares `count` rows among the threads, in ranges of at most MAX_LIST_ROWS. */
 void sparse_run_rows(const CpuBackend *cpu, uint32_t count, RangeTask *task, void *context);

@@ -1,5 +1,4 @@
-/* A sparse ReLU FFN, which computes only the neurons that a predictor selects for each token.
- * Prefill and decode use the same kernels. */
+/* A sparse ReLU FFN, which computes only the neurons that a predictor selects for each token. */
 #include "backend/cpu/matmul.h"
 
 #include <string.h>
@@ -24,7 +23,7 @@ static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, Bump scratch
         if (!has_matrix(run->layer, matrix)) {
             run->inputs[matrix] = NULL;
         } else if (matrix == NEURON_UP && has_matrix(run->layer, NEURON_GATE) &&
-                   cpu_matmul_shares_input(kernels, gate, format, MATMUL_FUSED)) {
+                   cpu_matmul_shares_input(kernels, gate, format)) {
             run->inputs[matrix] = run->inputs[NEURON_GATE];
         } else {
             run->inputs[matrix] =
@@ -37,18 +36,11 @@ static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, Bump scratch
 CpuScratchSize cpu_neurons_scratch(const CpuKernels *kernels, const GraphNeurons *layer,
                                    uint32_t tokens) {
     NeuronsRun run = {.layer = layer, .tokens = tokens};
-    CpuScratchSize size = {lay_out(kernels, &run, (Bump){0}), 0};
-    for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
-        if (has_matrix(layer, matrix)) {
-            size.thread_bytes = size_max(
-                size.thread_bytes, sparse_thread_bytes(kernels, &layer->matrices[matrix].format));
-        }
-    }
-    return size;
+    return (CpuScratchSize){lay_out(kernels, &run, (Bump){0}), 0};
 }
 
 static Matmul matmul_of(const NeuronsRun *run, size_t matrix) {
-    return matmul_make(run->cpu, &run->layer->matrices[matrix].format, MATMUL_FUSED, run->tokens,
+    return matmul_make(run->cpu, &run->layer->matrices[matrix].format, run->tokens,
                        run->inputs[matrix]);
 }
 
@@ -96,14 +88,13 @@ typedef struct NeuronList {
 } NeuronList;
 
 /* NOLINTBEGIN(clang-analyzer-core.uninitialized.*): the first `count` indices are always set. */
-static void multiply(const NeuronsRun *run, size_t matrix, uint32_t token, uint32_t thread,
-                     NeuronList *list) {
+static void multiply(const NeuronsRun *run, size_t matrix, uint32_t token, NeuronList *list) {
     const uint8_t *rows[MAX_LIST_ROWS];
     for (uint32_t i = 0; i < list->count; i++) {
         rows[i] = run->rows[matrix][list->indices[i]];
     }
     const Matmul matmul = matmul_of(run, matrix);
-    sparse_matvec(run->cpu, thread, &matmul, token, rows, list->count, list->sums);
+    sparse_matvec(&matmul, token, rows, list->count, list->sums);
 }
 
 static float relu(float x) {
@@ -111,6 +102,7 @@ static float relu(float x) {
 }
 
 static void fire_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    (void)thread;
     const NeuronsRun *run = argument;
     const bool predicted = has_matrix(run->layer, NEURON_GATE);
     memset(run->firing + first, 0, end - first);
@@ -125,7 +117,7 @@ static void fire_task(void *argument, uint64_t first, uint64_t end, uint32_t thr
             list.count += score_keeps(run, scores[run->ids[index]]);
         }
         if (predicted) {
-            multiply(run, NEURON_GATE, token, thread, &list);
+            multiply(run, NEURON_GATE, token, &list);
         }
         for (uint32_t i = 0; i < list.count; i++) {
             const uint32_t index = list.indices[i], id = run->ids[index];
@@ -137,6 +129,7 @@ static void fire_task(void *argument, uint64_t first, uint64_t end, uint32_t thr
 }
 
 static void up_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    (void)thread;
     const NeuronsRun *run = argument;
     for (uint32_t token = 0; token < run->tokens; token++) {
         float *activity = run->activity + (uint64_t)token * run->wave_count;
@@ -146,7 +139,7 @@ static void up_task(void *argument, uint64_t first, uint64_t end, uint32_t threa
             list.indices[list.count] = index;
             list.count += activity[index] != 0;
         }
-        multiply(run, NEURON_UP, token, thread, &list);
+        multiply(run, NEURON_UP, token, &list);
         for (uint32_t i = 0; i < list.count; i++) {
             activity[list.indices[i]] *=
                 run->neurons->rectified_up ? relu(list.sums[i]) : list.sums[i];

@@ -16,8 +16,7 @@ CpuScratchSize op_scratch_size(const Graph *graph, const Op *op, const CpuKernel
     /* The switch has no default, so that a formula without a case does not compile. */
     switch (op_traits(op->kind)->scratch) {
     case OP_SCRATCH_MATMUL:
-        return (op->in[1] != NO_ID ? cpu_matmul_gated_scratch : cpu_matmul_scratch)(
-            kernels, &graph->matrices[op_matrix(op)].format, tokens);
+        return cpu_matmul_scratch(kernels, &graph->matrices[op_matrix(op)].format, tokens);
     case OP_SCRATCH_ATTENTION:
         return cpu_attention_scratch(kernels, &op->attention, tokens, context);
     case OP_SCRATCH_EXPERTS: {

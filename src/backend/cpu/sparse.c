@@ -1,8 +1,6 @@
 /* Sparse matmuls for ReLU FFNs, which skip the weights of neurons whose activation is zero. */
 #include "backend/cpu/matmul.h"
 
-#include "quant/blocks.h"
-
 #include <string.h>
 
 #define TASKS_PER_THREAD 6
@@ -10,39 +8,22 @@
 /* With many tokens, a task takes this many columns, so its weights stay cached between tokens. */
 #define CACHED_COLUMNS 1024
 
-static bool reads_in_place(const CpuKernels *kernels, const MatmulKernel *kernel,
-                           const RowFormat *format) {
-    const bool unpacks = kernel == kernels->matmul[TYPE_F32] && format->type != TYPE_F32;
-    return kernel->indexed != NULL && !unpacks && format->columns % BLOCK_VALUES == 0;
-}
-
-uint64_t sparse_thread_bytes(const CpuKernels *kernels, const RowFormat *format) {
-    const MatmulKernel *kernel = matmul_kernel_for(kernels, format, MATMUL_FUSED);
-    return reads_in_place(kernels, kernel, format)
-               ? 0
-               : size_round_up(kernel->fused_rows * format->bytes, CACHE_LINE);
-}
-
-void sparse_matvec(const CpuBackend *cpu, uint32_t thread, const Matmul *matmul, uint32_t token,
-                   const uint8_t *const *rows, uint32_t count, float *sums) {
+/* Each RowSet prefetches the next, whose addresses hardware cannot predict. */
+void sparse_matvec(const Matmul *matmul, uint32_t token, const uint8_t *const *rows, uint32_t count,
+                   float *sums) {
     const MatmulKernel *kernel = matmul->kernel;
     const RowList list = {matmul->format, rows, count};
     const PreparedInput input = {matmul_slice(matmul, 0, token),
                                  (uint64_t)matmul->tokens * kernel->slice_bytes, 1};
-    if (reads_in_place(cpu->kernels, kernel, matmul->format)) {
-        kernel->indexed(&list, &input, sums);
-        return;
-    }
-    /* The `fused` kernel needs evenly spaced rows, so they are copied to the scratch first. */
-    uint8_t *scratch = cpu_thread_scratch(cpu, thread);
-    const uint64_t bytes = matmul->format->bytes;
-    for (uint32_t first = 0; first < count; first += kernel->fused_rows) {
-        _Alignas(CACHE_LINE) float set[2 * MAX_LANES];
-        for (uint32_t i = 0; i < kernel->fused_rows; i++) {
-            memcpy(scratch + i * bytes, row_list_at(&list, first + i), bytes);
+    RowSet set = {.format = matmul->format};
+    for (uint32_t first = 0; first < count; first += kernel->set_rows) {
+        _Alignas(CACHE_LINE) float own[MAX_LANES];
+        for (uint32_t i = 0; i < kernel->set_rows; i++) {
+            set.rows[i] = row_list_at(&list, first + i);
+            set.ahead[i] = row_list_at(&list, first + kernel->set_rows + i);
         }
-        kernel->fused(&(RowSet){matmul->format, scratch, bytes}, &input, set);
-        memcpy(sums + first, set, size_min(count - first, kernel->fused_rows) * sizeof *set);
+        kernel->fused(&set, &input, own);
+        memcpy(sums + first, own, size_min(count - first, kernel->set_rows) * sizeof *own);
     }
 }
 
@@ -162,20 +143,13 @@ void cpu_matmul_column_major(const CpuBackend *cpu, const RowFormat *format,
                                    .out_stride = out_stride});
 }
 
-CpuScratchSize cpu_matmul_gated_scratch(const CpuKernels *kernels, const RowFormat *format,
-                                        uint32_t tokens) {
-    CpuScratchSize size = cpu_matmul_scratch(kernels, format, tokens);
-    size.thread_bytes = size_max(size.thread_bytes, sparse_thread_bytes(kernels, format));
-    return size;
-}
-
 typedef struct GatedProduct {
-    const CpuBackend *cpu;
     Matmul matmul;
     const float *gates;
 } GatedProduct;
 
 static void gated_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    (void)thread;
     const GatedProduct *product = argument;
     const Matmul *matmul = &product->matmul;
     for (uint32_t token = 0; token < matmul->tokens; token++) {
@@ -191,7 +165,7 @@ static void gated_task(void *argument, uint64_t first, uint64_t end, uint32_t th
             rows[count] = matmul->rows + row * matmul->format->bytes;
             count += !(gates[row] <= 0);
         }
-        sparse_matvec(product->cpu, thread, matmul, token, rows, count, sums);
+        sparse_matvec(matmul, token, rows, count, sums);
         for (uint32_t i = 0; i < count; i++) {
             out[indices[i]] = sums[i]; // NOLINT(*.ArraySubscript): each counted index was set
         }
@@ -201,9 +175,9 @@ static void gated_task(void *argument, uint64_t first, uint64_t end, uint32_t th
 void cpu_matmul_gated(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                       const void *rows, uint32_t count, const float *gates, float *out,
                       uint64_t out_stride) {
-    Matmul matmul = matmul_make(cpu, format, MATMUL_FUSED, input->tokens, cpu->shared_scratch);
+    Matmul matmul = matmul_make(cpu, format, input->tokens, cpu->shared_scratch);
     matmul.rows = rows;
     matmul.out = out;
     matmul.out_stride = out_stride;
-    sparse_run_rows(cpu, count, gated_task, &(GatedProduct){cpu, matmul, gates});
+    sparse_run_rows(cpu, count, gated_task, &(GatedProduct){matmul, gates});
 }

@@ -7,11 +7,11 @@
 #include "backend/device/facts.h"
 
 /* Raise the version with any change to the meaning of the structs below, or of an op. */
-#define PROTOCOL_VERSION 6
+#define PROTOCOL_VERSION 7
 
 #define WIRE_MAX_BACKENDS 8
 #define WIRE_MAX_MASKS 4
-#define WIRE_MAX_HELD 7
+#define WIRE_MAX_HELD 9
 #define WIRE_MAX_STREAMS 256
 #define WIRE_MAX_EXPERTS_USED 64
 /* A KV cache has a cell for each token. It is allocated and read in multiples of this many. */

@@ -210,7 +210,7 @@ const CliFlag cli_flags[] = {
     VALUE("--prompt-cache-size", "SIZE", SAMPLED, disk_size, plan.prompt_cache_bytes,
           "The most that --prompt-cache may hold (default 8G)"),
     VALUE("--kernels", "NAME", PLANNED, text, plan.kernels,
-          "scalar, avx2, avx512bw, avx512 or neon (default: the best here)"),
+          "A set such as scalar, avx2, avx512 or neon (default: the best here)"),
     REAL("--sparse-threshold", PLANNED, sparse_threshold, -1e30, 1e30,
          "Skip neurons that a PowerInfer file scores below X (default: its own)"),
     SWITCH("--no-predictors", PLANNED, no_predictors,

@@ -50,7 +50,9 @@ static snug_status load_and_warm_up(Cli *cli, snug_error *error) {
     snug_bench warm_up = SNUG_BENCH_INIT;
     warm_up.depth = flags->bench_depth;
     warm_up.progress = cli->progress;
-    warm_up.new_tokens = 1;
+    /* A whole batch touches all the scratch, so that no timed pass pays for its page faults. */
+    warm_up.prompt_tokens = (uint32_t)size_min(flags->bench_prompt, cli_plan_info(cli)->batch);
+    warm_up.new_tokens = warm_up.prompt_tokens == 0;
     return snug_bench_run(cli->session, &warm_up, error);
 }
 

@@ -51,15 +51,9 @@ static uint32_t pages_to_reserve(const KvCache *cache, uint32_t count, int64_t m
 }
 
 static PrefixQuery make_query(const snug_session *session, CacheOwner owner, const int32_t *prompt,
-                              uint32_t count, bool exact_reuse) {
-    const Plan *plan = session->plan->plan;
-    /* Exact reuse takes only tokens computed as in a long prefill. A short prompt's prefill rounds
-     * differently, so with exact reuse it can take none. */
-    const PrefixReuse reuse = !exact_reuse                                        ? REUSE_ANY
-                              : prefill_is_exact(plan, prefill_path(plan, count)) ? REUSE_EXACT
-                                                                                  : REUSE_NOTHING;
-    return (PrefixQuery){prompt, count, owner, length_is_extended(plan->request.graph, count),
-                         reuse};
+                              uint32_t count) {
+    return (PrefixQuery){prompt, count, owner,
+                         length_is_extended(session->plan->model->graph, count)};
 }
 
 /* Grants pages to waiting jobs, oldest first. Returns the first that gets none, or NULL. */
@@ -102,7 +96,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     PrefixCache *prefixes = session_prefixes(session);
     const uint64_t now = ++session->clock;
     const CacheOwner owner = {options->cache_scope, options->no_prefix_cache ? now : 0};
-    const PrefixQuery query = make_query(session, owner, prompt, count, options->exact_reuse);
+    const PrefixQuery query = make_query(session, owner, prompt, count);
     PrefixMatch match = prefix_cache_match(prefixes, &query);
     Sequence *sequence = prefix_cache_choose(prefixes, match);
     if (match.source != sequence && !prefixes->cache->can_copy) {
@@ -129,7 +123,6 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
                           (uint32_t)size_max(prefix_cache_branch_point(prefixes, &query),
                                              turn != NULL ? turn_opening_count(turn) : 0),
                       .reserved_pages = pages,
-                      .prefill_path_end = count,
                       .result = SNUG_RESULT_INIT};
     prefix_cache_acquire(sequence, &query, match);
     job->found_length = sequence->length;
@@ -138,8 +131,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     if (session->has_prompt_cache) {
         load_from_prompt_cache(job, &query);
     }
-    /* Cached pages do not show whether the whole prompt was seen before, so assume that it was. */
-    job_begin_prefill(job, match.repeated || sequence->length > match.length);
+    job_begin_prefill(job);
     return job;
 }
 
@@ -151,8 +143,8 @@ void admission_release(snug_job *job) {
 }
 
 static PrefixQuery query_of(const snug_job *job) {
-    return make_query(job->session, job->sequence->owner, job->sequence->tokens, job->prompt_length,
-                      job->options.exact_reuse);
+    return make_query(job->session, job->sequence->owner, job->sequence->tokens,
+                      job->prompt_length);
 }
 
 bool admission_gains_from(const snug_job *job, const snug_job *other) {
@@ -175,7 +167,7 @@ void admission_refresh_prefix(snug_job *job) {
     if (kv_cache_common_pages(sequence->cache, sequence->index, match.source->index) == held ||
         can_reserve(job->session, held)) {
         sequence_take_prefix(sequence, match);
-        job_begin_prefill(job, match.repeated);
+        job_begin_prefill(job);
     }
 }
 

@@ -104,14 +104,8 @@ static PromptSaver make_saver(const snug_job *job) {
                          .distrusts_files = job->saver.distrusts_files};
 }
 
-void job_begin_prefill(snug_job *job, bool repeated) {
-    const Sequence *sequence = job->sequence;
-    /* A repeated prompt takes the same matmul path as the first time, to get the same answer. */
-    const bool as_if_cold =
-        job->options.exact_reuse || (repeated && sequence->exact_length == sequence->length);
-    job->prefill_path = prefill_path(job->session->plan->plan,
-                                     job->prompt_length - (as_if_cold ? 0 : sequence->length));
-    job->result.reused_tokens = sequence->length;
+void job_begin_prefill(snug_job *job) {
+    job->result.reused_tokens = job->sequence->length;
     const uint32_t opening = opening_snapshot_position(job), last = turn_snapshot_position(job);
     job->snapshot_at = opening != 0 && opening < last ? opening : last;
     job->saver = make_saver(job);
@@ -120,9 +114,8 @@ void job_begin_prefill(snug_job *job, bool repeated) {
 void job_recompute(snug_job *job) {
     const uint32_t reused = job->result.reused_tokens;
     sequence_trim(job->sequence, 0);
-    job_begin_prefill(job, false);
+    job_begin_prefill(job);
     job->result.reused_tokens = reused;
-    job->prefill_path = prefill_path(job->session->plan->plan, job->prefill_path_end);
     job->recomputing = true;
 }
 

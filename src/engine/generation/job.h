@@ -24,8 +24,6 @@ struct snug_job {
     uint32_t found_length;   /* the tokens that the prefix cache had when the job was admitted */
     uint32_t reserved_pages; /* KV cache pages that the job may fill */
     uint32_t snapshot_at;    /* the position of the next snapshot to take, or 0 */
-    MatmulPath prefill_path;
-    uint32_t prefill_path_end; /* tokens from this position on take the matmul path of decoding */
     bool prefill_begun;
     bool is_paused;     /* it waits for memory, and its pages may go to the disk meanwhile */
     bool has_lost_page; /* the disk has failed it once already */
@@ -72,9 +70,8 @@ static inline bool job_can_step(const snug_job *job) {
     return job_is_running(job) && !job->is_paused && !job_waits_for_pages(job);
 }
 
-/* Chooses the matmul path and the first snapshot position for the uncached part of a job's prompt.
- * `repeated` says that the prefix cache had the whole prompt. */
-void job_begin_prefill(snug_job *job, bool repeated);
+/* Chooses where to take snapshots and what to save, for the uncached part of a job's prompt. */
+void job_begin_prefill(snug_job *job);
 /* Empties a job's sequence. Its tokens are then evaluated again, as if none had been cached. */
 void job_recompute(snug_job *job);
 /* Takes the snapshot at `snapshot_at`, if the sequence has just come that far. */

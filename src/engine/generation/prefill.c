@@ -4,10 +4,6 @@
 
 #include <string.h>
 
-MatmulPath prefill_path(const Plan *plan, uint32_t tokens) {
-    return size_min(tokens, plan->batch) >= MATMUL_PANEL_TOKENS ? MATMUL_PANEL : MATMUL_FUSED;
-}
-
 snug_status check_token_ids(const Graph *graph, const int32_t *tokens, size_t count,
                             snug_error *error) {
     for (size_t i = 0; i < count; i++) {
@@ -31,9 +27,6 @@ snug_status prefill_sequence(Runtime *runtime, Sequence *sequence, const Prefill
     memcpy(sequence->tokens + sequence->length, request->tokens + sequence->length,
            uncached * sizeof *sequence->tokens);
 
-    const bool is_scoring = request->scored_length != 0;
-    const MatmulPath path =
-        prefill_path(runtime->plan, is_scoring ? request->scored_length : uncached);
     const uint32_t batch_size = runtime->plan->batch;
     while (sequence->length < count) {
         const uint32_t left = count - sequence->length;
@@ -41,11 +34,10 @@ snug_status prefill_sequence(Runtime *runtime, Sequence *sequence, const Prefill
             left <= batch_size
                 ? sequence_span(sequence, left, outputs)
                 : sequence_span(sequence, (uint32_t)size_min(batch_size, left - outputs), 0);
-        TokenBatch batch = {sequence->tokens + sequence->length, &span, 1, path,
-                            is_scoring ? path : MATMUL_FUSED};
+        TokenBatch batch = {sequence->tokens + sequence->length, &span, 1};
         runtime_submit(runtime, &batch);
         TRY(runtime_complete(runtime, &batch, logits, error));
-        sequence_advance(sequence, span.count, prefill_is_exact(runtime->plan, path));
+        sequence->length += span.count;
         TRY(progress_report(request->progress, "scoring", sequence->length, request->scored_length,
                             error));
     }

@@ -6,15 +6,6 @@
 #include "kv/prefix_cache.h"
 #include "runtime/runtime.h"
 
-/* The matmul path for a prefill of `tokens`. Paths round differently, so the choice depends on the
- * prompt and not on the batch size that the budget allows. */
-MatmulPath prefill_path(const Plan *plan, uint32_t tokens);
-
-/* Whether `path` is the matmul path of long prefills. Only their KV entries count as exact. */
-static inline bool prefill_is_exact(const Plan *plan, MatmulPath path) {
-    return path == prefill_path(plan, UINT32_MAX);
-}
-
 /* Whether a text of this length takes LongRoPE's second set of angles, at every position. */
 static inline bool length_is_extended(const Graph *graph, uint64_t length) {
     return graph->extended_after != 0 && length > graph->extended_after;

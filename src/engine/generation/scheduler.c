@@ -1,6 +1,5 @@
-/* Continuous batching with chunked prefill. A step is one decode pass for all jobs that are past
- * their prompts, and one prefill pass for a chunk of the others. The two kinds round differently,
- * so mixing them in one pass would let a neighbour change a job's tokens. In a cluster several
+/* Continuous batching with chunked prefill. A step decodes a token for all jobs that are past their
+ * prompts, and prefills a chunk of the others, in one pass where it can. In a cluster several
  * passes are in flight at once, and a step completes only the oldest. */
 #include "engine/generation/scheduler.h"
 
@@ -25,8 +24,11 @@ typedef struct BatchBuilder {
     Span spans[PLAN_MAX_SEQUENCES];
     uint32_t span_count;
     uint32_t tokens, room; /* how many tokens it has, and how many more it can take */
-    MatmulPath path;
 } BatchBuilder;
+
+static BatchBuilder empty_batch(snug_session *session) {
+    return (BatchBuilder){.session = session, .room = session->plan->plan->batch};
+}
 
 static bool has_no_new_tokens(const snug_job *job) {
     return job->length == job->prompt_length;
@@ -72,8 +74,7 @@ static void complete_pass(snug_session *session) {
         const bool ran = is_clean || (is_troubled && runtime->ran_last_pass &&
                                       !kv_cache_has_lost_page(&runtime->cache, span->sequence));
         if (ran) {
-            sequence_advance(job->sequence, span->count,
-                             prefill_is_exact(session->plan->plan, batch.path));
+            job->sequence->length += span->count;
             job_snapshot_if_due(job);
             job->short_since = 0;
         } else if (is_troubled) {
@@ -96,20 +97,19 @@ static void complete_pass(snug_session *session) {
     }
 }
 
-/* Submits a pass, and completes the oldest if the pipeline is full. False for an empty batch. */
-static bool submit_pass(BatchBuilder *batch) {
+/* Submits a pass unless it is empty, and completes the oldest if the pipeline is full. */
+static void submit_pass(BatchBuilder *batch) {
     snug_session *session = batch->session;
     Runtime *runtime = session_runtime(session);
     if (batch->span_count == 0) {
-        return false;
+        return;
     }
     admission_make_room(session, batch->spans, batch->span_count);
-    runtime_submit(runtime, &(TokenBatch){session->buffers.batch_tokens, batch->spans,
-                                          batch->span_count, batch->path, MATMUL_FUSED});
+    runtime_submit(runtime,
+                   &(TokenBatch){session->buffers.batch_tokens, batch->spans, batch->span_count});
     if (runtime->in_flight == runtime_depth(runtime)) {
         complete_pass(session);
     }
-    return true;
 }
 
 /* ---- Decode ---- */
@@ -119,7 +119,6 @@ static void recompute_if_extended(snug_job *job) {
     if (!job->sequence->extended &&
         length_is_extended(job->session->plan->model->graph, job->length)) {
         job->sequence->extended = true;
-        job->prefill_path_end = job->length;
         job_recompute(job);
     }
 }
@@ -135,8 +134,10 @@ static void keep_longest_waiting(snug_job **jobs, uint32_t count, uint32_t wante
     }
 }
 
-/* Returns whether a decode pass was submitted. Adds the jobs past their prefill to `*decoding`. */
-static bool decode(snug_session *session, uint32_t *decoding) {
+/* Returns whether any job had a token to decode. Adds the jobs past their prefill to `*decoding`.
+ */
+static bool add_decodes(BatchBuilder *batch, uint32_t *decoding) {
+    snug_session *session = batch->session;
     snug_job *ready[PLAN_MAX_SEQUENCES];
     uint32_t count = 0;
     EACH_JOB(session, job) {
@@ -155,30 +156,21 @@ static bool decode(snug_session *session, uint32_t *decoding) {
     const uint32_t taken =
         (uint32_t)size_min(count, size_div_up(*decoding, runtime_depth(session_runtime(session))));
     keep_longest_waiting(ready, count, taken);
-    BatchBuilder batch = {
-        .session = session, .room = session->plan->plan->batch, .path = MATMUL_FUSED};
     for (uint32_t i = 0; i < taken; i++) {
         ready[i]->decoded_at = ++session->clock;
         if (!ready[i]->done) {
-            add_span(&batch, ready[i], batch.room - (taken - 1 - i));
+            add_span(batch, ready[i], batch->room - (taken - 1 - i));
         }
     }
-    return submit_pass(&batch) || taken > 0;
+    return taken > 0;
 }
 
 /* ---- Prefill ---- */
 
-/* A job that recomputes sends each token down the same matmul path again, for the same bits. */
-static MatmulPath next_path(const snug_job *job) {
-    return job->sequence->length < job->prefill_path_end ? job->prefill_path : MATMUL_FUSED;
-}
-
-/* How many tokens a job can prefill now. It stops to keep its state, and where its path changes. */
+/* How many tokens a job can prefill now. It stops to keep its state. */
 static uint32_t prefill_tokens_ready(const snug_job *job) {
     const uint32_t done = job->sequence->length;
-    const uint32_t stop = job->snapshot_at > done        ? job->snapshot_at
-                          : job->prefill_path_end > done ? job->prefill_path_end
-                                                         : job->length;
+    const uint32_t stop = job->snapshot_at > done ? job->snapshot_at : job->length;
     const uint32_t save_at = prompt_saver_next_stop(&job->saver, job->sequence);
     return (uint32_t)size_min(stop, save_at) - done - job->in_flight;
 }
@@ -245,51 +237,46 @@ static uint32_t list_prefills(const snug_session *session, snug_job **jobs) {
     return count;
 }
 
-/* Keeps the jobs of one matmul path. The paths take turns, so neither kind of prompt starves. */
-static uint32_t keep_one_path(snug_session *session, snug_job **jobs, uint32_t count) {
-    MatmulPath path = session->last_prefill_path;
-    for (uint32_t i = 0; i < count && path == session->last_prefill_path; i++) {
-        path = next_path(jobs[i]);
-    }
-    session->last_prefill_path = path;
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < count; i++) {
-        jobs[kept] = jobs[i];
-        kept += next_path(jobs[i]) == path;
-    }
-    return kept;
-}
-
-/* Submits a prefill pass, and returns whether any job had tokens to prefill. Younger prompts that
- * fit whole into half of it go first, and all others share the rest evenly. */
-static bool prefill(snug_session *session, bool others_decode) {
+/* Adds a chunk of the prompts, and returns whether any job had tokens to prefill. Younger prompts
+ * that fit whole into half of the chunk go first, and all others share the rest evenly. */
+static bool add_prefills(BatchBuilder *batch, bool others_decode) {
     snug_job *jobs[PLAN_MAX_SEQUENCES];
-    const uint32_t count = keep_one_path(session, jobs, list_prefills(session, jobs));
+    const uint32_t count = list_prefills(batch->session, jobs);
     if (count == 0) {
         return false;
     }
     const uint32_t uncached = jobs[0]->length - jobs[0]->result.reused_tokens;
-    BatchBuilder batch = {.session = session,
-                          .room = scheduler_chunk_tokens(session, uncached, others_decode),
-                          .path = session->last_prefill_path};
-    const uint64_t kept = size_min(unsubmitted_tokens(jobs[0]), size_div_up(batch.room, 2));
+    batch->room = (uint32_t)size_min(
+        batch->room, scheduler_chunk_tokens(batch->session, uncached, others_decode));
+    const uint64_t kept = size_min(unsubmitted_tokens(jobs[0]), size_div_up(batch->room, 2));
     uint64_t sharing = 1;
     for (uint32_t i = 1; i < count; i++) {
-        if (unsubmitted_tokens(jobs[i]) <= batch.room - kept) {
-            add_prefill(&batch, jobs[i], batch.room);
+        if (unsubmitted_tokens(jobs[i]) <= batch->room - kept) {
+            add_prefill(batch, jobs[i], batch->room);
         } else {
             jobs[sharing++] = jobs[i];
         }
     }
     /* An oldest prompt that is nearly done is not cut short by a share. */
     const uint64_t least = unsubmitted_tokens(jobs[0]) == kept ? kept : 0;
-    sharing = size_min(sharing, size_max(batch.room / LEAST_SHARE, 1));
+    sharing = size_min(sharing, size_max(batch->room / LEAST_SHARE, 1));
     for (uint32_t i = 0; i < sharing; i++) {
-        add_prefill(&batch, jobs[i],
-                    size_max(size_div_up(batch.room, sharing - i), i == 0 ? least : 0));
+        add_prefill(batch, jobs[i],
+                    size_max(size_div_up(batch->room, sharing - i), i == 0 ? least : 0));
     }
-    (void)submit_pass(&batch);
     return true;
+}
+
+/* ---- A step ---- */
+
+/* Whether prompts may join a pass of decoding jobs, which saves a read of the weights. A draft may
+ * take all the rows of logits, a cluster needs separate passes to keep its ranks busy, and a device
+ * rounds by the shape of the pass. */
+static bool has_room_for_prompts(const BatchBuilder *batch) {
+    const snug_session *session = batch->session;
+    const bool has_draft = batch->tokens > batch->span_count;
+    return !has_draft && batch->room >= batch->tokens &&
+           runtime_depth(session_runtime(session)) == 1 && !plan_uses_devices(session->plan->plan);
 }
 
 bool snug_session_step(snug_session *session) {
@@ -300,8 +287,14 @@ bool snug_session_step(snug_session *session) {
     admission_grant_pages(session);
     trouble_resume_if_due(session);
     uint32_t decoding = 0;
-    const bool decoded = decode(session, &decoding);
-    bool worked = prefill(session, decoding > 0) || decoded;
+    BatchBuilder batch = empty_batch(session);
+    const bool decoded = add_decodes(&batch, &decoding);
+    if (!has_room_for_prompts(&batch)) {
+        submit_pass(&batch);
+        batch = empty_batch(session);
+    }
+    bool worked = add_prefills(&batch, decoding > 0) || decoded;
+    submit_pass(&batch);
     if (!worked && session_runtime(session)->in_flight > 0) {
         complete_pass(session);
         worked = true;

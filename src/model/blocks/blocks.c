@@ -62,12 +62,16 @@ ValueId block_add_normed(Builder *builder, ValueId x, ValueId update, WeightRole
 
 ValueId block_linear_gated(Builder *builder, ValueId x, ValueId gates, WeightRole role,
                            uint32_t outputs, bool biased) {
-    MatmulOp product = {.matrix = bind_matrix(builder, role, outputs, builder_width(builder, x)),
-                        .scale = NO_ID};
+    MatmulOp product = {.matrix = bind_matrix(builder, role, outputs, builder_width(builder, x))};
+    /* Gemma 4 stores a vector for the router's input under the name of the router's scale. */
+    product.scale = role != ROLE_ROUTER ? bind_matrix_scale(builder, role, outputs) : NO_ID;
     product.bias = bind_bias(builder, role, outputs, biased);
     const Op *writer = builder_writer(builder, x);
     product.follows_relu =
         writer && writer->kind == OP_ACTIVATE && writer->activate == ACTIVATION_RELU;
+    if (product.follows_relu) {
+        bind_sparse_input(builder, product.matrix);
+    }
     return builder_emit(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, gates, NO_ID,
                         outputs);
 }
@@ -86,8 +90,9 @@ void block_head(Builder *builder, ValueId x) {
     const bool divided = config->logit_divisor != 0;
     x = divided ? block_scale(builder, x, 1 / config->logit_divisor) : x;
     MatmulOp product = {.matrix = bind_head(builder, builder_width(builder, x))};
-    product.scale =
-        config->unit_head_rows ? bind_inverse_row_norms(builder, product.matrix) : NO_ID;
+    product.scale = config->unit_head_rows
+                        ? bind_inverse_row_norms(builder, product.matrix)
+                        : bind_matrix_scale(builder, ROLE_HEAD, config->vocabulary);
     product.bias = divided ? NO_ID : bind_bias(builder, ROLE_HEAD, config->vocabulary, false);
     x = emit_unary(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, config->vocabulary);
     if (config->logit_cap != 0) {

@@ -136,8 +136,12 @@ static VectorId bind_experts(Builder *builder, uint32_t first, uint32_t which) {
 static ValueId route(Builder *builder, ValueId x) {
     const ExpertsConfig *experts = &builder->config.experts;
     const ValueId scores = block_linear(builder, x, ROLE_ROUTER, experts->count, experts->biased);
-    const VectorId scales =
-        experts->scaled ? bind_vector(builder, ROLE_EXPERT_SCALES, experts->count) : NO_ID;
+    /* The down matrix's scale can go into the routing weight, unless that would scale a bias too.
+     */
+    const VectorId scales = experts->scaled
+                                ? bind_vector(builder, ROLE_EXPERT_SCALES, experts->count)
+                            : experts->biased ? NO_ID
+                                              : bind_stack_scales(builder, ROLE_EXPERT_DOWN);
     const Op op = {OP_ROUTE, .route = {.renormalised = experts->renormalised, .scales = scales}};
     return builder_emit(builder, op, scores, NO_ID, NO_ID, 2 * experts->used);
 }
@@ -159,6 +163,10 @@ ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
     builder->graph->expert_count += experts.count;
     for (uint32_t which = 0; which < EXPERT_MATRICES; which++) {
         experts.biases[which] = bind_experts(builder, experts.first, which);
+    }
+    for (uint32_t which = 0; which < EXPERT_DOWN; which++) {
+        experts.scales[which] =
+            bind_stack_scales(builder, describe_matrix(builder, which).stored_as);
     }
     return builder_emit(builder, (Op){.kind = OP_EXPERTS, .experts = experts}, x, chosen, NO_ID,
                         config->width);

@@ -128,7 +128,7 @@ void os_choose_seats(OsSeat *seats, uint32_t count) {
 
 /* ---- Moving threads ---- */
 
-/* A thread is never tied to one CPU, so that the scheduler can still dodge other programs. */
+/* A thread keeps every CPU of its seat, so that the scheduler can still dodge other programs. */
 static bool confine(uint32_t node, uint16_t slowdown, CpuMask *before) {
     if (sched_getaffinity(0, sizeof *before, before->sets) != 0) {
         return false;
@@ -147,6 +147,28 @@ static bool confine(uint32_t node, uint16_t slowdown, CpuMask *before) {
 void os_take_seat(OsSeat seat) {
     CpuMask before;
     (void)confine(seat.node, seat.slowdown, &before);
+}
+
+int os_current_cpu(void) {
+    return sched_getcpu();
+}
+
+int os_avoid_cpu(int cpu, int before, uint32_t least) {
+    CpuMask mask;
+    if (cpu < 0 || cpu >= MAX_CPUS || sched_getaffinity(0, sizeof mask, mask.sets) != 0) {
+        return before;
+    }
+    if (before >= 0) {
+        mask_add(&mask, (size_t)before);
+    }
+    const bool avoids = mask_has(&mask, (size_t)cpu) && mask_count(&mask) > least;
+    if (avoids) {
+        CPU_CLR_S((size_t)cpu, sizeof mask, mask.sets);
+    }
+    if ((!avoids && before < 0) || sched_setaffinity(0, sizeof mask, mask.sets) != 0) {
+        return before;
+    }
+    return avoids ? cpu : -1;
 }
 
 uint32_t os_current_node(void) {

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static uint64_t hash_fnv1a(const void *data, size_t bytes) {
@@ -46,6 +47,15 @@ void os_use_all_cpus(void) {
 #if defined(__aarch64__)
 bool os_cpu_has_dot_product(void) {
     return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+}
+
+bool os_cpu_has_int8_matrices(void) {
+    return os_cpu_has_dot_product() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+}
+#elif defined(__x86_64__)
+bool os_cpu_permit_tiles(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* older kernel headers lack them */
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 #endif
 

@@ -131,6 +131,8 @@ static void count_experts(Tally *tally, const Op *op, const WireTensor *held) {
     require(tally, experts->function != ACTIVATION_SIGMOID, "cannot gate experts by a sigmoid");
     require(tally, experts->count <= DEVICE_MAX_EXPERTS, "takes at most %d experts in a layer",
             DEVICE_MAX_EXPERTS);
+    require(tally, experts->scales[EXPERT_GATE] == NO_ID && experts->scales[EXPERT_UP] == NO_ID,
+            "cannot apply a scale to each expert's matrices");
     for (int i = 0; i < EXPERT_MATRICES; i++) {
         count_matrix(tally, op_held_matrix(tally->graph, op, i, 0), &held[i], chosen);
         if (experts->biases[i] != NO_ID) {

@@ -157,6 +157,9 @@ static WireTensor weight_in(const Workload *workload, const DeviceFacts *device,
     if (graph->vectors[id].inverse_row_norms) {
         return list_of(TYPE_F32, true, source->rows);
     }
+    if (graph->vectors[id].copies > 0) {
+        return list_of(TYPE_F32, true, graph->vectors[id].copies);
+    }
     return (WireTensor){.type = TYPE_F32, .columns = source->format.columns, .rows = source->rows};
 }
 

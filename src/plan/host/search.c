@@ -9,8 +9,7 @@
 #define BATCH_SHARE_DIVISOR 4
 #define BATCH_READS_DIVISOR 16
 #define BATCH_WORTH_TOKENS 640
-/* The prefill kernels take at most this many tokens at once, so a larger batch only saves reads. */
-#define RESIDENT_BATCH 256
+/* The prefill kernels take about this many tokens at once, so a larger batch only saves reads. */
 #define BEST_BATCH 512
 /* Models with experts get a larger batch, since each expert sees only a few of a batch's tokens,
  * and a batch reads nearly every expert. */
@@ -57,10 +56,6 @@ ContextTargets search_context_targets(const PlanRequest *request) {
                             .limit = (uint32_t)limit,
                             .largest = (uint32_t)size_max(trained, request->context),
                             .hard = (uint32_t)hard};
-}
-
-static bool has_experts(const Sizer *sizer) {
-    return sizer->experts.all_slot_bytes > 0;
 }
 
 static uint64_t on_demand_bytes(const Sizer *sizer) {
@@ -149,12 +144,10 @@ static PlanChoice try_residency(const Sizer *sizer, const PlanRequest *request, 
     }
     PlanShape best = {context, search_best_batch(request->graph)};
     uint64_t extra = request->budget_bytes - least;
-    if (residency == RESIDENCY_FULL) {
-        best.batch = has_experts(sizer) ? EXPERT_BATCH : RESIDENT_BATCH;
-    } else if (residency == RESIDENCY_CACHED) {
+    if (residency == RESIDENCY_CACHED) {
         extra = size_min(extra / EXPERT_BATCH_SHARE_DIVISOR,
                          on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
-    } else {
+    } else if (residency != RESIDENCY_FULL) {
         const uint64_t resident = peak_at(sizer, request, RESIDENCY_FULL, smallest, fill);
         const uint64_t reads = size_sub(resident, request->budget_bytes);
         /* A long prompt will push more weights out, so a batch is worth a few pages in any case. */

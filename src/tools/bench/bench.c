@@ -23,7 +23,7 @@ static snug_status complete_passes(BenchRun *run, uint32_t most) {
     return SNUG_OK;
 }
 
-static snug_status submit_pass(BenchRun *run, const Span *spans, uint32_t count, MatmulPath path) {
+static snug_status submit_pass(BenchRun *run, const Span *spans, uint32_t count) {
     int32_t *tokens = run->session->buffers.batch_tokens;
     uint64_t *state = &run->session->bench_random_state;
     for (uint32_t i = 0; i < count * spans->count; i++) {
@@ -31,7 +31,7 @@ static snug_status submit_pass(BenchRun *run, const Span *spans, uint32_t count,
         *state = *state * 6364136223846793005U + 1442695040888963407U;
         tokens[i] = (int32_t)((*state >> 33) % run->plan->request.graph->vocabulary);
     }
-    runtime_submit(run->runtime, &(TokenBatch){tokens, spans, count, path, MATMUL_FUSED});
+    runtime_submit(run->runtime, &(TokenBatch){tokens, spans, count});
     return complete_passes(run, runtime_depth(run->runtime) - 1);
 }
 
@@ -43,7 +43,7 @@ static snug_status prefill(BenchRun *run, uint32_t position, uint32_t count) {
              span.position += span.count) {
             span.count = (uint32_t)size_min(chunk, end - span.position);
             span.outputs = span.position + span.count == end;
-            TRY(submit_pass(run, &span, 1, prefill_path(run->plan, count)));
+            TRY(submit_pass(run, &span, 1));
             TRY(progress_report(run->progress, "prompt", span.position + span.count - position,
                                 count, run->error));
         }
@@ -63,8 +63,7 @@ static snug_status decode(BenchRun *run, uint32_t position, uint32_t count) {
         }
         for (uint32_t first = 0; first < sequences; first += group) {
             TRY(complete_passes(run, (uint32_t)size_div_up(sequences, group) - 1));
-            TRY(submit_pass(run, spans + first, (uint32_t)size_min(group, sequences - first),
-                            MATMUL_FUSED));
+            TRY(submit_pass(run, spans + first, (uint32_t)size_min(group, sequences - first)));
         }
         TRY(progress_report(run->progress, "decoding", step + 1, count, run->error));
     }

@@ -35,8 +35,7 @@ void multiply_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format
                      uint32_t count, float *out) {
     for (uint32_t first = 0; first < left.rows; first += BLOCK_ROWS) {
         const MatmulInput input = {.values = matrix_row(left, first),
-                                   .tokens = (uint32_t)size_min(BLOCK_ROWS, left.rows - first),
-                                   .path = left.rows == 1 ? MATMUL_FUSED : MATMUL_PANEL};
+                                   .tokens = (uint32_t)size_min(BLOCK_ROWS, left.rows - first)};
         cpu_matmul_prepare(cpu, format, &input);
         cpu_matmul(cpu, format, &input, rows, count, out + (uint64_t)first * count, count);
     }

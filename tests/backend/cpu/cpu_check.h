@@ -147,16 +147,24 @@ static inline CpuBackend guarded_cpu(Checker *test, const CpuKernels *kernels, P
                         size.thread_bytes};
 }
 
+/* The sets to check in turn, and then NULL. tests/cross links one in that this CPU may lack. */
+static inline const CpuKernels *set_to_check(uint32_t index) {
+#ifdef EMULATED_SET
+    return index == 0 ? &EMULATED_SET : NULL;
+#else
+    const bool is_wanted = index == 0 || !getenv("SNUG_BEST_SET_ONLY"); /* emulators are slow */
+    return is_wanted ? cpu_kernels_at(index) : NULL;
+#endif
+}
+
 static inline int check_every_set(void (*check)(Checker *test)) {
-    Checker test = {.kernels = cpu_kernels_at(0)};
+    Checker test = {.kernels = set_to_check(0)};
     ledger_init(&test.ledger, SIZE_HUGE);
     CHECK(&test, pool_create(&test.ledger, 1, &test.one_thread, NULL) == SNUG_OK);
     CHECK(&test, pool_create(&test.ledger, 3, &test.many_threads, NULL) == SNUG_OK);
-    const uint32_t most = getenv("SNUG_BEST_SET_ONLY") ? 1 : UINT32_MAX; /* emulators are slow */
-    for (uint32_t i = 0; i < most && cpu_kernels_at(i); i++) {
-        test.kernels = cpu_kernels_at(i);
+    for (uint32_t i = 0; set_to_check(i); i++) {
+        test.kernels = set_to_check(i);
         test.random = 1;
-        CHECK(&test, cpu_kernels_find(test.kernels->name) == test.kernels);
         check(&test);
         printf("%s passed\n", test.kernels->name);
     }

@@ -164,15 +164,14 @@ static const float *skewed_routes(Checker *test, const ExpertsCase *setup) {
     return routes;
 }
 
-static void check_experts(Checker *test, const ExpertsCase *setup, MatmulPath path) {
+static void check_experts(Checker *test, const ExpertsCase *setup) {
     const size_t size = (size_t)setup->tokens * setup->width;
-    (void)snprintf(test->subject, sizeof test->subject, "experts in %s, path %d",
-                   type_find(setup->types[0])->name, path);
+    (void)snprintf(test->subject, sizeof test->subject, "experts in %s",
+                   type_find(setup->types[0])->name);
     Problem task = {.run = {.shape = {setup->count, setup->used, setup->function},
                             .in = random_floats(test, size, 0.3F),
                             .routes = skewed_routes(test, setup),
-                            .tokens = setup->tokens,
-                            .path = path},
+                            .tokens = setup->tokens},
                     .rows = {setup->hidden, setup->hidden, setup->width}};
     for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
         RowFormat *format = &task.run.shape.formats[i];
@@ -208,8 +207,7 @@ static void check_set(Checker *test) {
          0.04},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        check_experts(test, &cases[i], MATMUL_FUSED);
-        check_experts(test, &cases[i], MATMUL_PANEL);
+        check_experts(test, &cases[i]);
     }
     check_route(test, 1, 1, false);
     check_route(test, 8, 2, false);

@@ -57,7 +57,8 @@ static void check_products(Checker *test, const RowFormat *format, const uint8_t
             difference -= (double)weights[column] * values[column];
             magnitude += fabs((double)weights[column] * values[column]);
         }
-        CHECK(test, fabs(difference) <= 1e-5 * magnitude);
+        /* FP8 may be multiplied as int16. */
+        CHECK(test, fabs(difference) <= (format->type == TYPE_F8_SCALED ? 3e-4 : 1e-5) * magnitude);
     }
 }
 
@@ -71,9 +72,8 @@ static void check_format(Checker *test, WeightType type, uint32_t columns, uint3
         random_row(test, &format, rows + row * format.bytes);
     }
     const float *values = exact_input(test, columns);
-    check_products(test, &format, rows, &(MatmulInput){values + columns, 1, MATMUL_FUSED, NULL});
-    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, MATMUL_FUSED, NULL});
-    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, MATMUL_PANEL, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values + columns, 1, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, NULL});
     guarded_release(test);
 }
 
@@ -84,8 +84,8 @@ static void check_sharing(Checker *test) {
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         CHECK(test, row_format_make(types[i], 256, 128, &formats[i]));
         for (size_t j = 0; j <= i; j++) {
-            CHECK(test, cpu_matmul_shares_input(test->kernels, &formats[i], &formats[j],
-                                                MATMUL_PANEL) == (i == j));
+            CHECK(test,
+                  cpu_matmul_shares_input(test->kernels, &formats[i], &formats[j]) == (i == j));
         }
     }
 }

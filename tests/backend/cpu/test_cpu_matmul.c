@@ -7,19 +7,20 @@ typedef struct Problem {
     const uint8_t *weights;
     const float *values;
     const uint32_t *order;
-    MatmulPath path;
 } Problem;
 
 /* With `on_grid`, int8 holds the values exactly, so even a quantised kernel must be precise. */
 static const float *random_input(Checker *test, const Problem *task, bool on_grid) {
     const uint64_t columns = task->format.columns;
+    const uint64_t span = type_find(task->format.type)->block_values == 256 ? 256 : 32;
     float *values = random_floats(test, task->tokens * columns, 1);
     for (uint64_t i = 0; on_grid && i < task->tokens * columns; i++) {
         const uint64_t group = i / columns + i % columns / 32;
         const float code = i % columns % 32 == group % 32 ? -127 : roundf(values[i] * 127);
         /* Some groups are all 0, and some are all extreme, which must not overflow a sum. */
         const float special = group % 14 ? 127 : 0;
-        values[i] = (group % 7 ? code : special) / (float)(32 << group % 3);
+        values[i] =
+            (group % 7 ? code : special) / (float)(32 << (i / columns + i % columns / span) % 3);
     }
     return values;
 }
@@ -33,7 +34,7 @@ static const float *solve(Checker *test, const CpuKernels *kernels, Pool *pool, 
     float *out = guarded_floats(test, (size_t)task->tokens * task->rows);
     for (uint64_t token = 0; token < task->tokens; token += max_tokens) {
         const MatmulInput input = {task->values + token * format->columns,
-                                   (uint32_t)size_min(task->tokens - token, max_tokens), task->path,
+                                   (uint32_t)size_min(task->tokens - token, max_tokens),
                                    task->order};
         cpu_matmul_prepare(&cpu, format, &input);
         for (uint32_t row = 0; row < task->rows; row += max_rows) {
@@ -47,6 +48,15 @@ static const float *solve(Checker *test, const CpuKernels *kernels, Pool *pool, 
 
 static const float *solve_whole(Checker *test, const CpuKernels *kernels, const Problem *task) {
     return solve(test, kernels, test->one_thread, task, task->rows, task->tokens);
+}
+
+/* Narrow floats may be multiplied as int16, whose rounding of both operands has a standard
+ * deviation of 2e-4. Everything else is exact but for the rounding of f32. */
+static double exact_tolerance(const RowFormat *format) {
+    const TypeTraits *traits = type_find(format->type);
+    return traits->block_values == 1 && traits->block_bytes <= 2 && row_format_is_regular(format)
+               ? 1.2e-3
+               : 1e-4;
 }
 
 /* Errors are measured against the length of the vector of products. */
@@ -68,16 +78,18 @@ static void check_values(Checker *test, const Problem *task, const float *out, d
             }
             const uint64_t at = token * task->rows + row;
             CHECK(test, fabs(out[at] - sum) <= tolerance * sqrt(squares));
-            CHECK(test, fabsf(out[at] - twin[at]) <= 1e-4 * sqrt(squares));
+            CHECK(test,
+                  fabsf(out[at] - twin[at]) <= exact_tolerance(&task->format) * sqrt(squares));
         }
     }
 }
 
-static void check_path(Checker *test, Problem *task) {
+/* Few tokens are multiplied as they are decoded, and many through a panel, with the same bits. */
+static void check_cuts(Checker *test, Problem *task) {
     const size_t size = (size_t)task->tokens * task->rows;
     task->values = random_input(test, task, true);
     const float *whole = solve_whole(test, test->kernels, task);
-    check_values(test, task, whole, 1e-4);
+    check_values(test, task, whole, exact_tolerance(&task->format));
 
     const uint32_t cuts[][2] = {{task->rows, task->tokens}, {37, 5}, {task->rows, 1}};
     for (size_t i = 0; i < COUNT_OF(cuts); i++) {
@@ -100,7 +112,8 @@ static void check_inputs(Checker *test, Problem task) {
     task.values = values;
     const bool quantises =
         test->kernels->matmul[task.format.type] && type_find(task.format.type)->block_values > 1;
-    check_values(test, &task, solve_whole(test, test->kernels, &task), quantises ? 0.03 : 1e-4);
+    check_values(test, &task, solve_whole(test, test->kernels, &task),
+                 quantises ? 0.03 : exact_tolerance(&task.format));
     values[columns + order[0]] = NAN;
     const float *out = solve_whole(test, test->kernels, &task);
     CHECK(test, !isnan(out[task.rows - 1]) && isnan(out[task.rows]));
@@ -112,14 +125,33 @@ static void check_shape(Checker *test, WeightType type, uint32_t columns, uint32
     if (!row_format_make(type, columns, 0, &task.format)) {
         return;
     }
-    for (task.path = MATMUL_FUSED; task.path <= MATMUL_PANEL; task.path++) {
-        (void)snprintf(test->subject, sizeof test->subject, "%s, %u x %u, %u tokens, path %d",
-                       type_find(type)->name, rows, columns, tokens, task.path);
-        task.weights = random_rows(test, &task.format, rows);
-        check_path(test, &task);
-        check_inputs(test, task);
-        guarded_release(test);
+    (void)snprintf(test->subject, sizeof test->subject, "%s, %u x %u, %u tokens",
+                   type_find(type)->name, rows, columns, tokens);
+    task.weights = random_rows(test, &task.format, rows);
+    check_cuts(test, &task);
+    check_inputs(test, task);
+    guarded_release(test);
+}
+
+/* A set with a matrix unit gives the bits of the set that it extends. */
+static void check_matrix_unit(Checker *test, WeightType type, uint32_t columns) {
+    const char *name = test->kernels->name;
+    const char *base = strcmp(name, "amx") == 0    ? "avx512vbmi"
+                       : strcmp(name, "i8mm") == 0 ? "neon"
+                                                   : NULL;
+    Problem task = {.rows = 70, .tokens = 67};
+    const uint32_t group = type_find(type)->group_bytes ? 64 : 0;
+    if (!base || !row_format_make(type, columns, group, &task.format)) {
+        return;
     }
+    (void)snprintf(test->subject, sizeof test->subject, "%s, %u columns, beside %s",
+                   type_find(type)->name, columns, base);
+    task.weights = random_rows(test, &task.format, task.rows);
+    task.values = random_floats(test, (size_t)task.tokens * columns, 3);
+    CHECK(test, same_bits(solve_whole(test, test->kernels, &task),
+                          solve_whole(test, cpu_kernels_find(base), &task),
+                          (size_t)task.tokens * task.rows));
+    guarded_release(test);
 }
 
 static void check_sharing(Checker *test) {
@@ -130,19 +162,23 @@ static void check_sharing(Checker *test) {
     CHECK(test, row_format_make(TYPE_F16, 64, 0, &f16) && row_format_make(TYPE_F32, 64, 0, &f32));
     CHECK(test,
           row_format_make(TYPE_Q4_0, 64, 0, &q4_0) && row_format_make(TYPE_Q8_0, 96, 0, &q8_0));
-    CHECK(test, cpu_matmul_shares_input(test->kernels, &f16, &f32, MATMUL_PANEL));
-    CHECK(test, cpu_matmul_shares_input(test->kernels, &q4_0, &q4_0, MATMUL_FUSED));
-    CHECK(test, !cpu_matmul_shares_input(test->kernels, &q4_0, &q8_0, MATMUL_FUSED));
+    CHECK(test, cpu_matmul_shares_input(test->kernels, &f32, &f32) &&
+                    !cpu_matmul_shares_input(test->kernels, &f16, &q4_0));
+    CHECK(test, cpu_matmul_shares_input(test->kernels, &q4_0, &q4_0));
+    CHECK(test, !cpu_matmul_shares_input(test->kernels, &q4_0, &q8_0));
 }
 
 static void check_set(Checker *test) {
     for (uint32_t id = 0; id < TYPE_COUNT; id++) {
         if (type_find(id) && type_find(id)->unpack) {
-            check_shape(test, id, 512, 80, 19);
+            check_shape(test, id, 512, 80, 37);
             check_shape(test, id, 256, 3, 2);
             check_shape(test, id, 288, 35, 7);
+            check_shape(test, id, 384, 33, 35);
             check_shape(test, id, 297, 70, 3);
             check_shape(test, id, 40, 17, 13);
+            check_matrix_unit(test, id, 512);
+            check_matrix_unit(test, id, 320);
         }
     }
     check_shape(test, TYPE_Q4_0, 32, 130, 530);

@@ -80,8 +80,12 @@ static void check_against_doubles(Checker *test, const Ffn *model, const float *
             error += pow(out[token * model->width + i] - sums[i], 2);
             size += pow(sums[i], 2);
         }
-        const bool coded = type_find(model->layer.matrices->format.type)->block_values > 1;
-        CHECK(test, sqrt(error / size) < (coded ? 0.05 : 1e-5));
+        const TypeTraits *type = type_find(model->layer.matrices->format.type);
+        /* Gate and up may each round both operands to int16, if they are narrow floats. */
+        const double tolerance = type->block_values > 1   ? 0.05
+                                 : type->block_bytes == 2 ? 6e-4
+                                                          : 1e-5;
+        CHECK(test, sqrt(error / size) < tolerance);
     }
 }
 
@@ -111,7 +115,7 @@ static void check_neurons(Checker *test, const RowFormat *format) {
 static void check_zero_skipping(Checker *test, const RowFormat *format) {
     const size_t floats = (size_t)TOKENS * NEURONS;
     const CpuBackend cpu = guarded_cpu(test, test->kernels, test->many_threads,
-                                       cpu_matmul_gated_scratch(test->kernels, format, TOKENS));
+                                       cpu_matmul_scratch(test->kernels, format, TOKENS));
     const uint8_t *rows = random_rows(test, format, NEURONS);
     const float *gates = random_floats(test, floats, 1);
     float *values = random_floats(test, (size_t)TOKENS * format->columns, 1);
@@ -119,23 +123,20 @@ static void check_zero_skipping(Checker *test, const RowFormat *format) {
         values[i] = fmaxf(values[i], 0);
     }
     float *dense = guarded_floats(test, floats), *sparse = guarded_floats(test, floats);
-    MatmulInput input = {.values = values, .tokens = TOKENS, .path = MATMUL_FUSED};
+    const MatmulInput input = {.values = values, .tokens = TOKENS};
     cpu_matmul_prepare(&cpu, format, &input);
     cpu_matmul(&cpu, format, &input, rows, NEURONS, dense, NEURONS);
     cpu_matmul_gated(&cpu, format, &input, rows, NEURONS, gates, sparse, NEURONS);
     for (size_t i = 0; i < floats; i++) {
         CHECK(test, sparse[i] == (gates[i] > 0 ? dense[i] : 0));
     }
-    if (!cpu_prefers_column_major(format)) {
+    if (!format->float_input) {
         return;
     }
     uint8_t *held = guarded_bytes(test, NEURONS * format->bytes);
     cpu_store_column_major(cpu.pool, format, rows, 0, 64, NEURONS, held);
     cpu_store_column_major(cpu.pool, format, rows + 64 * format->bytes, 64, NEURONS - 64, NEURONS,
                            held);
-    input.path = MATMUL_PANEL;
-    cpu_matmul_prepare(&cpu, format, &input);
-    cpu_matmul(&cpu, format, &input, rows, NEURONS, dense, NEURONS);
     cpu_matmul_column_major(&cpu, format, &input, held, NEURONS, sparse, NEURONS);
     CHECK(test, same_bits(dense, sparse, floats));
     /* With whole vectors of outputs too. */
@@ -159,6 +160,10 @@ static void check(Checker *test) {
         check_neurons(test, &format);
         guarded_release(test);
         check_zero_skipping(test, &format);
+        if (cpu_prefers_column_major(&format)) {
+            format.float_input = true;
+            check_zero_skipping(test, &format);
+        }
         guarded_release(test);
     }
 }

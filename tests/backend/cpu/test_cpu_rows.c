@@ -135,6 +135,9 @@ static void check_set(Checker *test) {
     check_shape(test, 3, 3, 22);
     check_shape(test, 9, 32, 128);
     CHECK(test, cpu_kernels_find("mmx") == NULL && cpu_kernels_find(NULL) == cpu_kernels_at(0));
+    for (uint32_t i = 0; cpu_kernels_at(i); i++) {
+        CHECK(test, cpu_kernels_find(cpu_kernels_at(i)->name) == cpu_kernels_at(i));
+    }
 }
 
 int main(void) {

@@ -24,6 +24,19 @@ def emulated_program(architecture):
     return os.environ["SNUG_ARM_PROGRAM"]
 
 
+def emulate(architecture, cpu, model):
+    """The kernels that this CPU gets, and the logits after PROMPT."""
+    emulator = [f"qemu-{architecture}", "-cpu", cpu, emulated_program(architecture)]
+
+    def run(*arguments):
+        done = subprocess.run([*emulator, *arguments, "--json"], capture_output=True, check=True)
+        return json.loads(done.stdout)
+
+    path = model.with_name("logits")
+    run("run", model, "--tokens", ",".join(map(str, PROMPT)), "-n", "1", "--logits", path)
+    return run("devices")["kernels"], np.fromfile(path, "<f4")
+
+
 @pytest.mark.parametrize("mix", ["Q4_K_M", "BF16"])
 @pytest.mark.parametrize(
     ("architecture", "cpu", "kernels"),
@@ -35,18 +48,19 @@ def emulated_program(architecture):
     ],
 )
 def test_another_cpu_gives_the_same_logits(tmp_path, architecture, cpu, kernels, mix):
-    emulator = [f"qemu-{architecture}", "-cpu", cpu, emulated_program(architecture)]
     model = synthetic.write_gguf(tmp_path / "model.gguf", mix=mix)
-
-    def run(*arguments):
-        done = subprocess.run([*emulator, *arguments, "--json"], capture_output=True, check=True)
-        return json.loads(done.stdout)
-
-    assert run("devices")["kernels"] == kernels
-    tokens = ",".join(map(str, PROMPT))
-    run("run", model, "--tokens", tokens, "-n", "1", "--logits", tmp_path / "logits")
+    chosen, theirs = emulate(architecture, cpu, model)
+    assert chosen == kernels
     expected = logits(model, PROMPT)[0][0]
-    error = np.fromfile(tmp_path / "logits", "<f4") - expected
+    error = theirs - expected
     # Rounding activations to 8 bits turns a difference in the last bit into a whole step.
     tolerance = 1e-3 if mix == "BF16" else 2e-2
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q8_0"])
+def test_a_cpu_with_i8mm_gets_that_set_and_the_bits_of_neon(tmp_path, mix):
+    model = synthetic.write_gguf(tmp_path / "model.gguf", mix=mix)
+    chosen, theirs = emulate("aarch64", "max,sve=off", model)
+    assert chosen == "i8mm"
+    assert theirs.tobytes() == emulate("aarch64", "neoverse-n1", model)[1].tobytes()

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import packing, synthetic
+from support import nvfp4, packing, synthetic
 from support.devices import (
     MIB,
     MODULE,
@@ -37,6 +37,19 @@ def windowed(folder, window=70):
     changes = {"model_type": "mistral", "architectures": None, "sliding_window": window}
     (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
+
+
+def test_nvfp4_scales_apply_on_a_device_and_keep_experts_off_it(tmp_path):
+    dense = nvfp4.write(tmp_path / "dense.gguf", synthetic.TINY, True)
+    assert snug("plan", dense, *ON_GGML, "--json").json()["device_note"] is None
+    shape = synthetic.Shape(ffn=256, experts=4, experts_used=2)
+    mixture = nvfp4.write(tmp_path / "mixture.gguf", shape, True)
+    assert (
+        "a scale to each expert" in snug("plan", mixture, *ON_GGML, "--json").json()["device_note"]
+    )
+    for path in dense, mixture:
+        ours, truth = logits(path, PROMPT, *ON_GGML)[0], logits(path, PROMPT)[0]
+        assert np.linalg.norm(ours - truth) < CODED_TOLERANCE * np.linalg.norm(truth)
 
 
 MIXES = ["F32", "F16", "BF16", "Q4_K_M", *(kind.name for kind in synthetic.UNIT_SCALES)]

@@ -4,7 +4,7 @@
 #ifndef SNUG_BACKEND_CPU_KERNELS_ADD_ROWS_H
 #define SNUG_BACKEND_CPU_KERNELS_ADD_ROWS_H
 
-#include "backend/cpu/kernels/gemm_float.h"
+#include "backend/cpu/kernels/matmul_f32.h"
 
 #include <stddef.h>
 
@@ -142,7 +142,7 @@ static void add_unpacked_rows(const RowList *list, const float *factors, uint32_
         _Alignas(CACHE_LINE) FloatSlice sums, weights;
         float_prepare(out + first, columns, sums);
         for (uint32_t row = 0; row < list->count; row++) {
-            float_unpack(&(RowSet){list->format, list->rows[row], 0}, 0, first, columns, weights);
+            float_unpack(list->format, list->rows[row], first, columns, weights);
             for (uint32_t i = 0; i < columns; i += LANES) {
                 vf_store(sums + i,
                          vf_fma(vf_splat(factors[row]), vf_load(weights + i), vf_load(sums + i)));

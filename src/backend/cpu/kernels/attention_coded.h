@@ -19,8 +19,8 @@ static float coded_load_query(const float *query, float scale, uint32_t size, fl
     const vf inverse = vf_splat(1 / step);
     for (uint64_t row = 0; row < size / 2; row += LANES) {
         const float *low = query + row_slot(row);
-        vf_store(out + row, (vf)pairs_join(pairs_round(vf_load(low), inverse),
-                                           pairs_round(vf_load(low + RUN_ROWS), inverse)));
+        vf_store(out + row, (vf)vu_join_halves(pairs_round(vf_load(low), inverse),
+                                               pairs_round(vf_load(low + RUN_ROWS), inverse)));
     }
     return step * scale;
 }
@@ -125,7 +125,7 @@ INLINE void page_join(const QueryBlock *block, PageRows *rows, SoftmaxState *sta
         const vi rises = own > before;
         const vf smaller = vf_exp(-vf_abs(own - before));
         const vf share = vf_select(rises, vf_splat(1), smaller);
-        const vf step = vf_square_root(vf_load(rows->squares + row)) * (1 / WEIGHT_LENGTH);
+        const vf step = vf_sqrt(vf_load(rows->squares + row)) * (1 / WEIGHT_LENGTH);
         vf_store(rows->maximum + row, vf_select(rises, own, before));
         vf_store(rows->total + row, vf_load(rows->total + row) * share);
         vf_store(rows->keep + row, vf_select(rises, smaller, vf_splat(1)));
@@ -160,8 +160,8 @@ INLINE void page_softmax(const QueryBlock *block, uint32_t position, uint32_t sl
         const vf inverse = vf_splat(rows->inverse[row]);
         UNROLLED for (uint64_t i = 0; i < slots / 2; i += LANES) {
             const float *low = scores + row_slot(i);
-            vf_store(scores + i, (vf)pairs_join(pairs_round(vf_load(low), inverse),
-                                                pairs_round(vf_load(low + RUN_ROWS), inverse)));
+            vf_store(scores + i, (vf)vu_join_halves(pairs_round(vf_load(low), inverse),
+                                                    pairs_round(vf_load(low + RUN_ROWS), inverse)));
         }
     }
 }

@@ -128,7 +128,7 @@ INLINE void run_put_key(uint32_t bits, const vu codes[RUN_VECTORS], uint8_t *col
     const uint32_t rows = bits;
     uint32_t pairs[RUN_ROWS];
     UNROLLED for (uint64_t v = 0; v < RUN_VECTORS / 2; v++) {
-        const vu joined = pairs_join(codes[v], codes[v + RUN_VECTORS / 2]);
+        const vu joined = vu_join_halves(codes[v], codes[v + RUN_VECTORS / 2]);
         vf_store(pairs + v * LANES, (vf)(joined & ((1U << bits) - 1) * 0x10001));
     }
     UNROLLED for (uint64_t row = 0; row < rows; row++) {
@@ -241,7 +241,7 @@ INLINE void block_steps(const CachePlane *plane, bool is_key, uint64_t size, flo
             const vf scale = vf_load_f16(plane->bytes + at * 2);
             bound = is_key ? vf_fma(scale, scale, bound) : vf_max(vf_abs(scale), bound);
         }
-        bound = is_key ? vf_square_root(bound * RUN_VALUES) * (32768 / KEY_LENGTH)
+        bound = is_key ? vf_sqrt(bound * RUN_VALUES) * (32768 / KEY_LENGTH)
                        : bound * (32768 / LARGEST_VALUE);
         bound += SMALLEST_STEP / unit;
         vf_store(steps + slot, bound * unit);
@@ -257,7 +257,8 @@ INLINE void fractions_pair(bool is_key, uint64_t size, uint32_t *fractions) {
     for (uint64_t i = 0; i < size / RUN_VALUES * (is_key ? CACHE_PAGE_TOKENS : PAGE_ROWS);
          i += LANES) {
         uint32_t *at = fractions + (is_key ? i : row_slot(i));
-        vf_store(at, (vf)pairs_join((vu)vf_load(at), (vu)vf_load(at + (is_key ? 0 : RUN_ROWS))));
+        vf_store(at,
+                 (vf)vu_join_halves((vu)vf_load(at), (vu)vf_load(at + (is_key ? 0 : RUN_ROWS))));
     }
 }
 

@@ -19,6 +19,34 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vs __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
+
+/* Hides a pointer's value, so that what it points to is loaded here. Loaded any earlier, it would
+ * push other values out of the registers. */
+#define IN_MEMORY(pointer) __asm__ volatile("" : "+r"(pointer))
+
+#define EACH_BYTE(byte) ((uint32_t)(byte)*0x01010101U)
+
+/* The order in which a decoder gives a group's columns. The activations are permuted to match. */
+typedef enum ColumnOrder {
+    ORDER_PLAIN,
+    ORDER_NIBBLES,    /* of every 8 columns, the even ones and then the odd ones */
+    ORDER_BIT_PAIRS,  /* of every 16, each fourth column */
+    ORDER_POINTS,     /* of all 32, each eighth column */
+    ORDER_HALF_POINTS /* as ORDER_POINTS, with the first 16 columns kept apart from the rest */
+} ColumnOrder;
+
+/* The form of a type's decoded weights, which decides how activations are prepared for them. */
+typedef struct InputForm {
+    bool wide;     /* the weight codes use all 8 bits */
+    bool offsets;  /* each part has an additive offset */
+    uint8_t zero;  /* the zero point of the weight codes */
+    uint8_t mins;  /* if set, every so many columns have an integer offset: see WeightMins */
+    uint16_t part; /* columns under one weight scale: 16, 32 or the whole slice */
+    uint16_t span; /* columns under one activation scale: 32 or the whole slice */
+    ColumnOrder order;
+} InputForm;
 
 /* ROUNDER is 1.5 × 2^23, whose last place is worth 1. Adding ROUNDER to a float rounds it to an
  * integer, and ROUNDER_BITS plus a small integer n are the bits of the float ROUNDER + n. */
@@ -45,15 +73,6 @@ INLINE void vf_store(void *to, vf stored) {
 
 INLINE vf vf_from_ints(vi ints) {
     return __builtin_convertvector(ints, vf);
-}
-
-/* Prefetches both ends of the rows three tiles after `row`, to start their TLB misses early. */
-INLINE void row_list_prefetch(const RowList *list, uint32_t row, uint32_t count) {
-    UNROLLED for (uint32_t i = 0; i < count; i++) {
-        const uint8_t *later = row_list_at(list, row + 3 * count + i);
-        __builtin_prefetch(later, 0, 2);
-        __builtin_prefetch(later + list->format->bytes - 1, 0, 2);
-    }
 }
 
 /* Chooses lane by lane. Each lane of `mask` is all ones or all zeros, as a comparison gives. */

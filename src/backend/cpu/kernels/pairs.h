@@ -39,19 +39,7 @@ typedef struct PairSums {
 
 /* Adds to each lane the dot product of its pairs. Sums wrap, so only the total has to fit. */
 INLINE PairSums pairs_dot(PairSums sums, vu a, vu b) {
-    vu lanes = sums.lanes;
-#if LANES == 16 && defined(__AVX512VNNI__)
-    lanes = (vu)_mm512_dpwssd_epi32((__m512i)lanes, (__m512i)a, (__m512i)b);
-#elif LANES == 16
-    lanes += (vu)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif LANES == 8 && defined(__AVXVNNI__)
-    lanes = (vu)_mm256_dpwssd_avx_epi32((__m256i)lanes, (__m256i)a, (__m256i)b);
-#elif LANES == 8
-    lanes += (vu)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-    lanes += (uint32_t)((int16_t)a[0] * (int16_t)b[0]);
-    lanes += (uint32_t)((int16_t)(a[0] >> 16) * (int16_t)(b[0] >> 16));
-#endif
+    vu lanes = (vu)dot_pairs((vi)sums.lanes, a, b);
     IN_REGISTER(lanes);
     return (PairSums){lanes};
 }
@@ -80,18 +68,6 @@ INLINE PairSums pairs_zero(void) {
     return zero;
 }
 
-INLINE vf vf_square_root(vf x) {
-#if LANES == 1
-    return (vf){sqrtf(x[0])};
-#elif defined(__ARM_NEON)
-    return vsqrtq_f32(x);
-#elif LANES == 16
-    return _mm512_sqrt_ps(x);
-#else
-    return _mm256_sqrt_ps(x);
-#endif
-}
-
 /* Collects the lowest bits of 8 pairs in memory. Bit i of each half of the result is pair i's. */
 INLINE uint32_t pairs_lowest_bits(const uint8_t *pairs) {
 #if LANES > 1 && !defined(__ARM_NEON)
@@ -105,11 +81,6 @@ INLINE uint32_t pairs_lowest_bits(const uint8_t *pairs) {
     }
     return bits;
 #endif
-}
-
-/* Makes pairs of the low 16 bits of each lane. */
-INLINE vu pairs_join(vu low, vu high) {
-    return (low & 0xFFFF) | high << 16;
 }
 
 /* Rounds x × factor to an int16 in the low half of each lane. The high half is arbitrary. */

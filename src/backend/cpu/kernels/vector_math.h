@@ -35,6 +35,16 @@ INLINE vf vf_abs(vf x) {
     return (vf)((vu)x & 0x7FFFFFFF);
 }
 
+/* The compiler makes this one instruction. */
+INLINE vf vf_sqrt(vf x) {
+    float lanes[LANES];
+    vf_store(lanes, x);
+    for (uint32_t i = 0; i < LANES; i++) {
+        lanes[i] = sqrtf(lanes[i]);
+    }
+    return vf_load(lanes);
+}
+
 /* Rounds to the nearest integer. Magnitudes must be below 2^22. */
 INLINE vi vf_round(vf x) {
     return (vi)((vu)(x + ROUNDER) - ROUNDER_BITS);
@@ -68,19 +78,6 @@ INLINE vf vf_soft_cap(vf x, float cap) {
     const vf power = vf_exp(-2.0F * vf_abs(ratio));
     const vf far = (vf)((vu)((1.0F - power) / (1.0F + power)) | ((vu)ratio & 0x80000000)) * cap;
     return vf_select(vf_abs(ratio) < 0.3F, x * vf_polynomial(ratio * ratio, series, 5), far);
-}
-
-/* Transposes [LANES][columns] floats into `columns` vectors, `out_stride` floats apart. Both the
- * reads and the writes round `columns` up to a multiple of 4. */
-INLINE void transpose_rows(const float *rows, uint64_t stride, uint32_t columns, float *out,
-                           uint64_t out_stride) {
-    for (uint32_t column = 0; column < columns; column += 4) {
-        vu words[4];
-        vu_gather_4((const uint8_t *)(rows + column), stride * sizeof(float), words);
-        UNROLLED for (uint32_t i = 0; i < 4; i++) {
-            vf_store(out + (column + i) * out_stride, (vf)words[i]);
-        }
-    }
 }
 
 #endif

@@ -1,105 +1,30 @@
 /* The AVX2 set, with FMA and F16C. scalar.c documents the primitives. */
 #define SET_NAME "avx2"
 #define SET_TABLE cpu_kernels_avx2
-#define LANES 8
-#define GEMM_VECTORS 2
-#define QGEMM_VECTORS 2
 #define QGEMM_TOKENS 4
+#define INT16_TOKENS 4
 #define WIDE_ZERO 0
 #define DOT_ORIGIN 0
-#define IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
 
-#include "backend/cpu/x86/common.h"
+#include "backend/cpu/x86/lanes_256.h"
 
-INLINE vf vf_fma(vf a, vf b, vf c) {
-    return _mm256_fmadd_ps(a, b, c);
-}
-
-INLINE vf vf_min(vf a, vf b) {
-    return _mm256_min_ps(a, b);
-}
-
-INLINE vf vf_max(vf a, vf b) {
-    return _mm256_max_ps(a, b);
-}
-
-INLINE float vf_reduce_add(vf x) {
-    __m128 part = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
-    part += _mm_movehl_ps(part, part);
-    return part[0] + part[1];
-}
-
-INLINE float vf_reduce_max(vf x) {
-    __m128 part = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
-    part = _mm_max_ps(part, _mm_movehl_ps(part, part));
-    return _mm_max_ss(part, _mm_movehdup_ps(part))[0];
-}
-
-INLINE vf vf_load_f16(const void *from) {
-    return _mm256_cvtph_ps(_mm_loadu_si128(from));
-}
-
-INLINE void vf_store_f16(void *to, vf values) {
-    _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
-INLINE vf vf_from_f16(vu words) {
-    const __m256i low_halves = _mm256_set1_epi64x(0x0D0C090805040100);
-    const __m256i packed = _mm256_shuffle_epi8((__m256i)words, low_halves);
-    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
-}
-
-INLINE vu vu_load_u16(const void *from) {
-    return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
-}
-
-INLINE vi vi_load_i8(const void *from) {
-    return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
-}
-
-INLINE void vi_store_i8(int8_t *to, vi values) {
-    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
-                                           _mm256_extracti128_si256((__m256i)values, 1));
-    _mm_storel_epi64((void *)to, _mm_packs_epi16(shorts, shorts));
-}
-
-INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
-    __m256i rows[4];
-    UNROLLED for (uint64_t i = 0; i < 4; i++) {
-        rows[i] = _mm256_loadu2_m128i((const void *)(first + (i + 4) * stride),
-                                      (const void *)(first + i * stride));
-    }
-    const __m256i low_01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
-    const __m256i low_23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
-    const __m256i high_01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
-    const __m256i high_23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
-    words[0] = (vu)_mm256_unpacklo_epi64(low_01, low_23);
-    words[1] = (vu)_mm256_unpackhi_epi64(low_01, low_23);
-    words[2] = (vu)_mm256_unpacklo_epi64(high_01, high_23);
-    words[3] = (vu)_mm256_unpackhi_epi64(high_01, high_23);
-}
-
-INLINE vu vu_look_up(const void *table, vu indices) {
-    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
-                                   (__m256i)indices);
-}
-
-INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
-    const vu places = (vu){0, 4, 8, 12, 0, 4, 8, 12} + byte;
-    return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)(places * 0x01010101));
+INLINE vi dot_pairs(vi dot, vu a, vu b) {
+    return (vi)((vu)dot + (vu)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
 
 INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
-    const __m256i products = multiply_codes(form, (__m256i)codes, (__m256i)values);
-    dot = form.wide ? dot + (vi)products : (vi)_mm256_add_epi16((__m256i)dot, products);
-    IN_REGISTER(dot);
-    return dot;
+    const __m256i bytes = (__m256i)codes;
+    if (!form.wide) {
+        return (vi)((vs)dot + (vs)_mm256_maddubs_epi16(bytes, (__m256i)values));
+    }
+    /* maddubs would saturate on unsigned 8-bit codes, so the signs move to the activations. */
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8((__m256i)values, bytes));
+    return dot_pairs(dot, (vu)pairs, vu_splat(0x00010001));
 }
 
-INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
-    return vf_from_ints(form.wide ? dot : (vi)add_halves((__m256i)dot)) * scale;
+INLINE vi dot_total(InputForm form, vi dot) {
+    return form.wide ? dot : dot_pairs((vi){0}, (vu)dot, vu_splat(0x00010001));
 }
-
-#include "backend/cpu/x86/gemv_decoders.h"
 
 #include "backend/cpu/kernels/table.h"
