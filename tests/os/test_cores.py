@@ -2,12 +2,16 @@
 the answers on made-up machines whose cores differ."""
 
 import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from support import synthetic
 from support.memory import budget_between
-from support.program import logits, snug
+from support.program import HANG_SECONDS, SNUG, logits, snug
 
 
 def core_of(cpu):
@@ -76,3 +80,37 @@ def test_unequal_cores_change_no_logit(cpus, tmp_path, monkeypatch, nodes, capac
     flags += ("-t", 3)
     for budget in ((), budget_between(model, 0.5, *flags)):
         assert logits(model, tokens, *flags, *budget, n=4)[0].tobytes() == expected.tobytes()
+
+
+def test_a_worker_avoids_the_callers_cpu_but_obeys_a_mask_set_from_outside(cpus, tmp_path):
+    if len(cpus) < 2:
+        pytest.skip("needs two CPUs")
+    os.sched_setaffinity(0, cpus[:2])
+    model = synthetic.write_gguf(tmp_path / "model.gguf", mix="Q4_0")
+    command = [SNUG, "bench", model, "-t", "2", "-p", "64", "-n", "0", "-r", "1000", "-d", "400"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        tasks = Path(f"/proc/{process.pid}/task")
+
+        def masks():
+            found = {}
+            for thread in (int(task.name) for task in tasks.iterdir()):
+                with suppress(ProcessLookupError):
+                    found[thread] = os.sched_getaffinity(thread)
+            return found
+
+        try:
+            deadline = time.monotonic() + HANG_SECONDS
+            while not (
+                narrow := [m for t, m in masks().items() if t != process.pid and len(m) == 1]
+            ):
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.001)
+            process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+            for thread in masks():
+                os.sched_setaffinity(thread, narrow[0])
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.2)
+            assert all(mask == narrow[0] for mask in masks().values())
+        finally:
+            process.kill()

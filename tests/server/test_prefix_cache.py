@@ -7,7 +7,7 @@ import pytest
 from support import synthetic, tiny_families
 from support.serving import CHAT, TEXT, bearer, serving
 
-# Wide enough for prompts and decoding to round differently, and as a rule to pick other tokens.
+# Wide enough that any difference in rounding would as a rule pick other tokens.
 SHAPE = synthetic.Shape(layers=2, width=256, ffn=512)
 GREEDY = [
     {"temperature": 0},

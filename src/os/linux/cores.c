@@ -158,7 +158,10 @@ int os_avoid_cpu(int cpu, int before, uint32_t least) {
     if (cpu < 0 || cpu >= MAX_CPUS || sched_getaffinity(0, sizeof mask, mask.sets) != 0) {
         return before;
     }
-    if (before >= 0) {
+    /* The main thread's mask tells whether the user has taken that CPU away meanwhile. */
+    CpuMask process;
+    if (before >= 0 && sched_getaffinity(getpid(), sizeof process, process.sets) == 0 &&
+        mask_has(&process, (size_t)before)) {
         mask_add(&mask, (size_t)before);
     }
     const bool avoids = mask_has(&mask, (size_t)cpu) && mask_count(&mask) > least;
