@@ -13,7 +13,7 @@
 #define LEAST_MARGIN_BYTES (8 * MIB)
 #define MOST_MARGIN_BYTES GIB
 
-/* The least memory that a plan sets aside for the process itself: over twice its size at start. */
+/* The least memory that a plan sets aside for the process itself: twice its size at start. */
 #ifdef __SANITIZE_ADDRESS__
 #define LEAST_PROCESS_BYTES (20 * MIB)
 /* The sanitizer's own memory varies from run to run, and must not move a plan. */
@@ -59,9 +59,10 @@ snug_machine machine_read(uint64_t tmpfs_bytes) {
 }
 
 uint64_t machine_process_bytes(void) {
-    /* The usual sizes, 3 MiB or 12 MiB with MPI, are far from a rounding boundary. */
+    /* The usual sizes, 3 to 4 MiB or 12 MiB with MPI, are far from a rounding boundary. They vary
+     * with how many pages of code the system maps around each one that is used. */
     const uint64_t resident = size_min(os_resident_bytes(), MOST_COUNTED_BYTES);
-    const uint64_t rounded = size_round_up(resident, resident <= 4 * MIB ? 4 * MIB : 8 * MIB);
+    const uint64_t rounded = resident <= 5 * MIB ? 4 * MIB : size_round_up(resident, 8 * MIB);
     return size_max(rounded + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
 }
 

@@ -15,7 +15,7 @@ out=build/amx
 flags=(-std=c11 -O1 -D_GNU_SOURCE -ffp-contract=off -Iinclude -Isrc)
 mkdir -p $out
 cc "${flags[@]}" -mfma -mf16c -mavx512{f,bw,dq,vl,vnni,vbmi} -mgfni \
-    -include tests/cross/amx_emulation.h -c src/backend/cpu/sets/amx.c -o $out/kernels.o
+    -include tests/cross/amx_emulation.h -c src/backend/cpu/sets/avx512vbmi.c -o $out/kernels.o
 for source in tests/backend/cpu/test_cpu_{matmul,experts}.c; do
     cc "${flags[@]}" -DEMULATED_SET=cpu_kernels_amx "$source" $out/kernels.o build/libsnug.a \
         -lutf8proc -lm -pthread -o $out/test

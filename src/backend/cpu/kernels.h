@@ -52,6 +52,10 @@ static inline const uint8_t *row_list_at(const RowList *list, uint32_t index) {
     return list->rows[size_min(index, list->count - 1)];
 }
 
+/* Multiplies a panel by one slice of each token, adding to sums[token * PANEL_ROWS + row]. */
+typedef void PanelProduct(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
+                          float *sums);
+
 /* `fused` gives the same bits as `pack` and `multiply`, so the choice is one of speed alone. */
 typedef struct MatmulKernel {
     uint32_t slice_bytes, panel_bytes;
@@ -68,9 +72,7 @@ typedef struct MatmulKernel {
     void (*fused)(const RowSet *set, const PreparedInput *input, float *sums);
     /* Packs columns [first, first + columns) of the rows into a panel, from its row `row` on. */
     void (*pack)(const RowSet *set, uint32_t first, uint32_t columns, void *panel, uint32_t row);
-    /* Multiplies a panel by one slice of each token, adding to sums[token * PANEL_ROWS + row]. */
-    void (*multiply)(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
-                     float *sums);
+    PanelProduct *multiply, *multiply_tiles; /* the second uses AMX, and may be NULL */
 } MatmulKernel;
 
 /* ---- Attention ---- */
@@ -175,6 +177,7 @@ typedef struct DeltaChunk {
 
 struct CpuKernels {
     const char *name;
+    bool uses_tiles;                        /* prefers a MatmulKernel's `multiply_tiles` */
     const MatmulKernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
 
     /* Computes out[c] += factors[i] × row i[c], by rising i, for c in [first, first + columns).

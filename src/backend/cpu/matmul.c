@@ -7,7 +7,7 @@
 
 /* A pass multiplies PANEL_ROWS whole rows by at most this many tokens, so that its accumulators
  * stay in L2 and its activations in L3. */
-#define PASS_TOKENS 528
+#define PASS_TOKENS 288
 /* A pass with fewer tokens does not repay packing the same panel again on another thread. */
 #define MIN_PASS_TOKENS 48
 #define PANEL_TASKS_PER_THREAD 4
@@ -274,7 +274,9 @@ static void multiply_panel(const Matmul *matmul, const PanelPass *pass, uint32_t
         last ? PANEL_ROWS * format->bytes : format->bytes * (column + columns) / format->columns;
     const uint64_t next_bytes =
         size_min(format->bytes * PANEL_COLUMNS / format->columns, format->bytes);
-    const uint32_t burst = matmul->kernel->burst_tokens;
+    const uint32_t burst = matmul->uses_tiles ? WHOLE_TILE_TOKENS : matmul->kernel->burst_tokens;
+    PanelProduct *multiply =
+        matmul->uses_tiles ? matmul->kernel->multiply_tiles : matmul->kernel->multiply;
     const uint32_t burst_rows =
         (uint32_t)size_div_up((uint64_t)pass->rows * burst, size_max(pass->tokens, burst));
 
@@ -288,9 +290,8 @@ static void multiply_panel(const Matmul *matmul, const PanelPass *pass, uint32_t
         }
         prefetch_rows(pass->stored + row * format->bytes + next, format->bytes, rows, next_bytes);
         row += rows;
-        matmul->kernel->multiply(pass->panel, columns,
-                                 matmul_slice(matmul, column, pass->first_token + token), tokens,
-                                 pass->sums[token]);
+        multiply(pass->panel, columns, matmul_slice(matmul, column, pass->first_token + token),
+                 tokens, pass->sums[token]);
         if (last) {
             write_sums(matmul, pass, token, tokens);
         }

@@ -6,6 +6,7 @@
 
 typedef struct Matmul {
     const MatmulKernel *kernel;
+    bool uses_tiles;
     const RowFormat *format;
     uint32_t tokens;
     uint8_t *slices; /* prepared activations: [slices][tokens][slice_bytes] */
@@ -19,7 +20,9 @@ const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat
 /* Returns a product whose `rows` and `out` are not set yet. */
 static inline Matmul matmul_make(const CpuBackend *cpu, const RowFormat *format, uint32_t tokens,
                                  uint8_t *slices) {
-    return (Matmul){matmul_kernel_for(cpu->kernels, format), format, tokens, .slices = slices};
+    const MatmulKernel *kernel = matmul_kernel_for(cpu->kernels, format);
+    return (Matmul){kernel, cpu->kernels->uses_tiles && kernel->multiply_tiles, format, tokens,
+                    .slices = slices};
 }
 
 /* Returns the bytes of one token's prepared activations. */

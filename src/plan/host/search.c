@@ -9,7 +9,8 @@
 #define BATCH_SHARE_DIVISOR 4
 #define BATCH_READS_DIVISOR 16
 #define BATCH_WORTH_TOKENS 640
-/* The prefill kernels take about this many tokens at once, so a larger batch only saves reads. */
+/* Twice this batch is only about 2% faster in memory, which is not worth its scratch. */
+#define RESIDENT_BATCH 256
 #define BEST_BATCH 512
 /* Models with experts get a larger batch, since each expert sees only a few of a batch's tokens,
  * and a batch reads nearly every expert. */
@@ -144,10 +145,12 @@ static PlanChoice try_residency(const Sizer *sizer, const PlanRequest *request, 
     }
     PlanShape best = {context, search_best_batch(request->graph)};
     uint64_t extra = request->budget_bytes - least;
-    if (residency == RESIDENCY_CACHED) {
+    if (residency == RESIDENCY_FULL) {
+        best.batch = sizer->experts.all_slot_bytes > 0 ? EXPERT_BATCH : RESIDENT_BATCH;
+    } else if (residency == RESIDENCY_CACHED) {
         extra = size_min(extra / EXPERT_BATCH_SHARE_DIVISOR,
                          on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
-    } else if (residency != RESIDENCY_FULL) {
+    } else {
         const uint64_t resident = peak_at(sizer, request, RESIDENCY_FULL, smallest, fill);
         const uint64_t reads = size_sub(resident, request->budget_bytes);
         /* A long prompt will push more weights out, so a batch is worth a few pages in any case. */

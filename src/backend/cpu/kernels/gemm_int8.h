@@ -11,7 +11,12 @@
 #include "backend/cpu/kernels/words.h"
 
 #define PANEL_VECTORS (PANEL_ROWS / LANES)
-#define FUSED_TILE (LANES > 1 ? 4 : 1)
+/* A byte dot product has a long latency, so the fused kernel overlaps this many tokens' chains. */
+#if defined(HAS_BYTE_DOT) && LANES > 1
+#define FUSED_TILE 4
+#else
+#define FUSED_TILE 1
+#endif
 /* The most bytes that a slice of one row takes in any type of whole blocks. */
 #define MAX_STORED_SLICE (SLICE_GROUPS * sizeof(block_q8_0))
 
@@ -206,11 +211,13 @@ INLINE void sink_emit(const GroupSink *sink, uint64_t index, const WeightGroup *
         add_group(sink->form, index, group, input, FUSED_TILE, sums);
         input += FUSED_TILE * input_bytes(sink->form);
     }
+#if FUSED_TILE > 1
     __asm__("" : "+r"(left)); /* or the compiler writes the next loop out in full */
     _Pragma("GCC unroll 1") for (; left > 0; left--, sums++) {
         add_group(sink->form, index, group, input, 1, sums);
         input += input_bytes(sink->form);
     }
+#endif
 }
 
 /* `mins` is NULL unless the form has them. */
@@ -398,16 +405,13 @@ INLINE uint64_t qgemm_band(InputForm form, const vf *panel, uint32_t columns, co
 #ifdef HAS_TILE_UNIT
 #include "backend/cpu/x86/tiles.h"
 #else
-#define QGEMM_BURST (2 * QGEMM_TOKENS)
+#define TILES_FORM(name)
+#define TILES_PRODUCT(form) NULL
 #endif
 
 INLINE void qgemm_multiply(InputForm form, const vf *panel, uint32_t columns, const uint8_t *slices,
                            uint32_t tokens, float *sums) {
-    uint64_t token = 0;
-#ifdef HAS_TILE_UNIT
-    token = tiles_multiply(form, panel, columns, slices, tokens, sums);
-#endif
-    token = qgemm_band(form, panel, columns, slices, token, tokens, QGEMM_TOKENS, sums);
+    uint64_t token = qgemm_band(form, panel, columns, slices, 0, tokens, QGEMM_TOKENS, sums);
     token = qgemm_band(form, panel, columns, slices, token, tokens, 2, sums);
     qgemm_band(form, panel, columns, slices, token, tokens, 1, sums);
 }
@@ -426,7 +430,8 @@ INLINE void qgemm_multiply(InputForm form, const vf *panel, uint32_t columns, co
     static void name##_multiply(const void *panel, uint32_t columns, const void *slices,           \
                                 uint32_t tokens, float *sums) {                                    \
         qgemm_multiply(name, panel, columns, slices, tokens, sums);                                \
-    }
+    }                                                                                              \
+    TILES_FORM(name)
 
 /* Defines <name>_kernel from decode_<name>. */
 #define QGEMM_KERNEL(name, form, stored_bytes, block_values)                                       \
@@ -437,7 +442,7 @@ INLINE void qgemm_multiply(InputForm form, const vf *panel, uint32_t columns, co
                      first, end, packed, *input, sums);                                            \
     }                                                                                              \
     static void name##_fused(const RowSet *set, const PreparedInput *input, float *sums) {         \
-        if (input->tokens == 1) {                                                                  \
+        if (LANES > 1 && input->tokens == 1) {                                                     \
             vf sum = {0};                                                                          \
             qgemm_decode((QgemmType){form, stored_bytes, block_values, true}, decode_##name, set,  \
                          0, set->format->columns, NULL,                                            \
@@ -459,11 +464,12 @@ INLINE void qgemm_multiply(InputForm form, const vf *panel, uint32_t columns, co
                                                               PANEL_VECTORS,                       \
                                                .set_rows = LANES,                                  \
                                                .fused_tokens = QGEMM_FUSED_TOKENS,                 \
-                                               .burst_tokens = QGEMM_BURST,                        \
+                                               .burst_tokens = 2 * QGEMM_TOKENS,                   \
                                                .prepare = form##_prepare,                          \
                                                .fused = name##_fused,                              \
                                                .pack = name##_pack,                                \
-                                               .multiply = form##_multiply}
+                                               .multiply = form##_multiply,                        \
+                                               .multiply_tiles = TILES_PRODUCT(form)}
 
 /* Defines the kernel of a type that is stored as block_<name>, with `values` columns in each. */
 #define BLOCK_KERNEL(name, form, values)                                                           \

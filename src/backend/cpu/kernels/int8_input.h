@@ -53,7 +53,7 @@ INLINE vi dot_total(InputForm form, vi dot) {
 
 /* The initial accumulator of a dot product whose weights have a zero point of 0. */
 INLINE uint32_t dot_origin(InputForm form) {
-    return form.span == BLOCK_VALUES ? DOT_ORIGIN : 0;
+    return (form.span == BLOCK_VALUES) * (uint32_t)DOT_ORIGIN;
 }
 
 /* Returns the column of a group that comes at `place` in the order. */

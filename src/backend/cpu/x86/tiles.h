@@ -5,7 +5,6 @@
 #define SNUG_BACKEND_CPU_X86_TILES_H
 
 #define TILE_TOKENS 16
-#define QGEMM_BURST WHOLE_TILE_TOKENS
 
 typedef struct TileConfig {
     uint8_t palette, first_row, reserved[14];
@@ -100,5 +99,15 @@ INLINE uint64_t tiles_multiply(InputForm form, const vf *panel, uint32_t columns
     _tile_release();
     return size_round_down(tokens, TILE_TOKENS);
 }
+
+/* Defines a form's product in tiles, which leaves the last few tokens to its usual one. */
+#define TILES_FORM(name)                                                                           \
+    static void name##_multiply_tiles(const void *panel, uint32_t columns, const void *slices,     \
+                                      uint32_t tokens, float *sums) {                              \
+        const uint64_t done = tiles_multiply(name, panel, columns, slices, tokens, sums);          \
+        name##_multiply(panel, columns, (const uint8_t *)slices + done * name##_BYTES,             \
+                        tokens - (uint32_t)done, sums + done * PANEL_ROWS);                        \
+    }
+#define TILES_PRODUCT(form) form##_multiply_tiles
 
 #endif
