@@ -23,6 +23,8 @@
 #define MOST_COUNTED_BYTES SIZE_HUGE
 #endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
+/* The system maps code around each page that is used, so part of that growth has always happened. */
+#define EARLY_CODE_BYTES MIB
 /* Under a budget below TINY_BUDGET_BYTES, opening a model may still take this much, so that the
  * refusal can say how much memory the model needs. */
 #define LEAST_OPENING_BYTES (4 * MIB)
@@ -59,10 +61,10 @@ snug_machine machine_read(uint64_t tmpfs_bytes) {
 }
 
 uint64_t machine_process_bytes(void) {
-    /* The usual sizes, 3 to 4 MiB or 12 MiB with MPI, are far from a rounding boundary. They vary
-     * with how many pages of code the system maps around each one that is used. */
-    const uint64_t resident = size_min(os_resident_bytes(), MOST_COUNTED_BYTES);
-    const uint64_t rounded = resident <= 5 * MIB ? 4 * MIB : size_round_up(resident, 8 * MIB);
+    /* The usual sizes, 3 MiB or 12 MiB with MPI, are far from a rounding boundary. */
+    const uint64_t resident =
+        size_min(size_sub(os_resident_bytes(), EARLY_CODE_BYTES), MOST_COUNTED_BYTES);
+    const uint64_t rounded = size_round_up(resident, resident <= 4 * MIB ? 4 * MIB : 8 * MIB);
     return size_max(rounded + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
 }
 

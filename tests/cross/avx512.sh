@@ -21,7 +21,7 @@ emulate() {
         echo "Skipped the emulation of $name: this CPU runs it."
         return
     fi
-    cc "${flags[@]}" -mavx2 -mfma -mf16c -Wno-psabi -include tests/cross/avx512_emulation.h \
+    cc "${flags[@]}" -mavx2 -mfma -mf16c -Wno-psabi -DWITHOUT_TILES -include tests/cross/avx512_emulation.h \
         -c "src/backend/cpu/sets/$name.c" -o $out/kernels.o
     for source; do
         cc "${flags[@]}" -DEMULATED_SET="cpu_kernels_$name" "$source" $out/kernels.o \

@@ -47,7 +47,7 @@ def test_an_rlimit_binds(large_model, flag, size):
 @pytest.mark.parametrize("threads", [2, 64])
 def test_a_full_context_stays_inside_the_limits(model, threads):
     flags = ("-t", threads, "-c", 1024, *prompt(1020))
-    size = (plan(model, *flags)["minimum_bytes"] // MIB + 16) * MIB
+    size = (plan(model, *flags)["minimum_bytes"] // MIB + 19) * MIB  # the program maps about 17 MiB
     assert_promise_kept(run(model, *flags, wrapper=ulimit("-v", size)))
     with capped(size) as wrapper:
         assert_promise_kept(run(model, *flags, wrapper=wrapper))

@@ -65,7 +65,7 @@ def test_no_suggestion_needs_more_than_the_machine_has(large_model, flags):
 
 @measures_memory
 def test_a_limit_that_no_flag_fits_is_named(model):
-    message, followed = refuse_and_follow(model, *prompt(3), wrapper=ulimit("-v", 16 * MIB))
+    message, followed = refuse_and_follow(model, *prompt(3), wrapper=ulimit("-v", 19 * MIB))
     assert "ulimit -v" in message and not followed
 
 

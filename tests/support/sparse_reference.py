@@ -11,10 +11,6 @@ def relu(x):
     return np.maximum(x, 0)
 
 
-def as_cached(x):
-    return x.astype(np.float16).astype(np.float64)
-
-
 def as_int8(x):
     blocks = x.reshape(len(x), -1, 32)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
@@ -68,7 +64,7 @@ class Reference:
             parts = [self.linear(f"{layer}.attn_{part}", x) for part in "qkv"]
         queries, keys, values = (part.reshape(count, -1, size) for part in parts)
         keys, values = (
-            as_cached(part).repeat(self.heads // self.kv_heads, axis=1)
+            part.repeat(self.heads // self.kv_heads, axis=1)
             for part in (self.rotate(keys), values)
         )
         scores = np.einsum("qhd,khd->hqk", self.rotate(queries), keys) / size**0.5

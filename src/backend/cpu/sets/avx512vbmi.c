@@ -2,7 +2,9 @@
  * code, except that it multiplies int8 panels in tiles. */
 #define SET_NAME "avx512vbmi"
 #define SET_TABLE cpu_kernels_avx512vbmi
+#ifndef WITHOUT_TILES /* SIMDe has none */
 #define HAS_TILE_UNIT
+#endif
 
 #include "backend/cpu/x86/vbmi.h"
 
