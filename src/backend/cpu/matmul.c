@@ -18,7 +18,7 @@
 /* Rows that lie a multiple of this many bytes apart compete for the same few cache sets. */
 #define ALIASING_BYTES 1024
 /* How far ahead a fused kernel prefetches in each of many streams, and in a single one. */
-#define NEAR_BYTES 768
+#define NEAR_BYTES 384
 #define FAR_BYTES 16384
 /* A task with fewer bytes of weights costs more to hand to a thread than to compute. */
 #define MIN_TASK_BYTES 32768

@@ -107,7 +107,7 @@ typedef struct GroupSink {
     bool is_single;        /* the sink multiplies one token */
     const RowSet *set;
     uint32_t column, groups; /* the slice's first column, and the groups that it has */
-    uint64_t at;             /* how far along the rows it starts, in bytes */
+    uint64_t at;             /* where to prefetch, in bytes from the set's `ahead` */
     vf *packed;              /* NULL if the sink multiplies */
     const uint8_t *input;
     uint32_t tokens;
