@@ -23,7 +23,7 @@
 #define MOST_COUNTED_BYTES SIZE_HUGE
 #endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
-/* The system maps code around each page that is used, so part of that growth has always happened. */
+/* The system maps code around each page in use, so part of that growth has already happened. */
 #define EARLY_CODE_BYTES MIB
 /* Under a budget below TINY_BUDGET_BYTES, opening a model may still take this much, so that the
  * refusal can say how much memory the model needs. */
