@@ -64,8 +64,7 @@ class Reference:
             parts = [self.linear(f"{layer}.attn_{part}", x) for part in "qkv"]
         queries, keys, values = (part.reshape(count, -1, size) for part in parts)
         keys, values = (
-            part.repeat(self.heads // self.kv_heads, axis=1)
-            for part in (self.rotate(keys), values)
+            part.repeat(self.heads // self.kv_heads, axis=1) for part in (self.rotate(keys), values)
         )
         scores = np.einsum("qhd,khd->hqk", self.rotate(queries), keys) / size**0.5
         shares = np.tril(np.exp(scores - scores.max(-1, keepdims=True)))
