@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "chat/parser/parser.h"
+#include "chat/parser/forecast.h"
 #include "grammar/token_trie.h"
 #include "tokenizer/internal.h"
 
@@ -24,6 +24,7 @@ typedef struct ReplyReadings {
     /* The state of `main` when the ambiguity arose. */
     uint8_t phase, call_count, codes_closed;
     bool was_in_code;
+    Spacing spacing;
 } ReplyReadings;
 
 /* How much output an unresolved ambiguity may hold back. */
@@ -120,6 +121,7 @@ static void readings_push(ReplyReadings *readings, uint8_t byte) {
     Reading *main = readings->main;
     ReplyParser next = main->parser;
     next.reader.ambiguity.kind = AMBIGUITY_NONE;
+    spacing_push(&readings->spacing, &next, byte);
     const bool is_valid = reply_parser_push(&next, byte, NULL);
     if (readings->ambiguity != AMBIGUITY_NONE && advance_alternative(readings, &next, byte)) {
         return;
@@ -170,6 +172,7 @@ struct ReplyFormat {
     /* The special tokens that the syntax uses as markers, and after them the end tokens. */
     int32_t controls[MAX_MARKERS + MAX_END_TOKENS];
     uint32_t marker_count, control_count;
+    int32_t usual_end; /* the end token that the template writes most often, or -1 */
 };
 
 struct Reply {
@@ -180,6 +183,7 @@ struct Reply {
     ReplyReadings readings;
     char *memory; /* `reading_bytes` for each of the parsers, then room for one token's bytes */
     size_t reading_bytes, reading_count;
+    MatchSlot *spare_slots; /* for each parser of a lookahead; NULL unless constrained */
 };
 
 static bool is_listed(const int32_t *tokens, uint32_t count, int32_t token) {
@@ -201,6 +205,27 @@ static bool is_end(const ReplyFormat *format, int32_t token) {
     return is_listed(format->special->ends, format->special->end_count, token);
 }
 
+static int32_t find_usual_end(const ReplyFormat *format, const char *template_text) {
+    const TokenTable *table = &format->tokenizer->model.table;
+    const TextView whole = text_of(template_text != NULL ? template_text : "");
+    int32_t usual = -1;
+    size_t most_uses = 0;
+    for (uint32_t i = 0; i < format->special->end_count; i++) {
+        const int32_t token = format->special->ends[i];
+        const TextView end =
+            (uint32_t)token < table->count ? token_table_text(table, token) : TEXT_LITERAL("");
+        size_t uses = 0;
+        for (size_t at = 0; end.length > 0 && at < whole.length; at++) {
+            uses += text_starts_with(text_slice(whole, at, whole.length), end);
+        }
+        if (usual < 0 || uses > most_uses) {
+            usual = token;
+            most_uses = uses;
+        }
+    }
+    return usual;
+}
+
 snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
                                 const SpecialTokens *special, const char *template_text,
                                 ReplyFormat **created, snug_error *error) {
@@ -220,6 +245,7 @@ snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
     }
     memcpy(format->controls + format->marker_count, special->ends, sizeof special->ends);
     format->control_count = format->marker_count + special->end_count;
+    format->usual_end = find_usual_end(format, template_text);
     return token_trie_build(ledger, tokenizer, &format->trie, error);
 }
 
@@ -244,7 +270,11 @@ snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *forma
     reply->reading_bytes = reply->rules.space.slot_count * sizeof(MatchSlot) +
                            output_bytes(token_bytes, backlog_of(&reply->rules));
     reply->memory = ledger_alloc(kept, reply->reading_count * reply->reading_bytes + token_bytes);
-    if (reply->memory == NULL) {
+    if (reply->rules.is_constrained) {
+        reply->spare_slots = ledger_alloc(
+            kept, reply->reading_count * reply->rules.space.slot_count * sizeof(MatchSlot));
+    }
+    if (reply->memory == NULL || (reply->rules.is_constrained && reply->spare_slots == NULL)) {
         return FAIL_MEMORY(kept, "the answer", error);
     }
     reply->has_prefix = request->prefix.length > 0;
@@ -264,6 +294,7 @@ void reply_free(Reply *reply) {
     if (reply != NULL) {
         grammar_release(&reply->rules.space.grammar);
         ledger_free(reply->memory);
+        ledger_free(reply->spare_slots);
         ledger_free(reply);
     }
 }
@@ -307,9 +338,8 @@ static FreeRun run_after(void *states, size_t length) {
     return reply_parser_free_run((ReplyParser *)states + length);
 }
 
-static bool takes_marker(Reply *reply, int32_t token) {
-    const TextView text = spell(reply, token);
-    ReplyParser trial = reply->readings.main->parser;
+static bool takes_text(const ReplyReadings *readings, TextView text) {
+    ReplyParser trial = readings->main->parser;
     size_t at = 0;
     while (at < text.length && reply_parser_push(&trial, text.data[at], NULL)) {
         at++;
@@ -317,30 +347,38 @@ static bool takes_marker(Reply *reply, int32_t token) {
     return at == text.length;
 }
 
-void reply_mask(Reply *reply, float *logits, uint32_t count) {
+static bool readings_may_end(const ReplyReadings *readings) {
+    return reply_parser_may_end(&readings->main->parser) || alternative_may_end(readings);
+}
+
+static void mask(Reply *reply, const ReplyReadings *readings, float *logits, uint32_t count) {
     const ReplyFormat *format = reply->format;
-    if (!reply_is_constrained(reply)) {
-        return;
-    }
     float control_logits[COUNT_OF(format->controls)] = {0};
     for (uint32_t i = 0; i < format->control_count; i++) {
         const uint32_t token = format->controls[i];
         control_logits[i] = token < count ? logits[token] : -INFINITY;
     }
     ReplyParser states[TRIE_MAX_BYTES + 1];
-    states[0] = reply->readings.main->parser;
+    states[0] = readings->main->parser;
     const TrieReader reader = {try_byte, run_after, states};
     /* The reply may also end if the vocabulary has no token for any allowed byte. */
     bool is_stuck = !token_trie_mask(&format->trie, &reader, logits, count);
-    const bool may_end = reply_parser_may_end(states) || alternative_may_end(&reply->readings);
+    const bool may_end = readings_may_end(readings);
     for (uint32_t i = 0; i < format->control_count; i++) {
         const int32_t token = format->controls[i];
         const bool is_marker = i < format->marker_count;
-        const bool is_allowed = is_marker ? takes_marker(reply, token) : may_end || is_stuck;
+        const bool is_allowed =
+            is_marker ? takes_text(readings, spell(reply, token)) : may_end || is_stuck;
         is_stuck = is_stuck && !(is_marker && is_allowed);
         if ((uint32_t)token < count) {
             logits[token] = is_allowed ? control_logits[i] : -INFINITY;
         }
+    }
+}
+
+void reply_mask(Reply *reply, float *logits, uint32_t count) {
+    if (reply_is_constrained(reply)) {
+        mask(reply, &reply->readings, logits, count);
     }
 }
 
@@ -349,7 +387,7 @@ ReplyParts reply_finish(Reply *reply) {
 }
 
 /* The bytes that the parser reads for a token: none for a special token outside the syntax. */
-static TextView text_to_parse(Reply *reply, int32_t token) {
+static TextView text_to_parse(Reply *reply, const ReplyReadings *readings, int32_t token) {
     const ReplyFormat *format = reply->format;
     if (!is_special(format, token)) {
         return spell(reply, token);
@@ -357,12 +395,19 @@ static TextView text_to_parse(Reply *reply, int32_t token) {
     if (!is_listed(format->controls, format->marker_count, token)) {
         return TEXT_LITERAL("");
     }
-    const ReplyParser *parser = &reply->readings.main->parser;
+    const ReplyParser *parser = &readings->main->parser;
     const TextView text = spell(reply, token);
     const bool is_stray =
-        parser->phase == PHASE_CONTENT && reply->readings.ambiguity == AMBIGUITY_NONE &&
+        parser->phase == PHASE_CONTENT && readings->ambiguity == AMBIGUITY_NONE &&
         reply_syntax_is_stray(&format->syntax, text, place_of_next(&parser->places));
     return is_stray ? TEXT_LITERAL("") : text;
+}
+
+static void parse_token(Reply *reply, ReplyReadings *readings, int32_t token) {
+    const TextView text = text_to_parse(reply, readings, token);
+    for (size_t i = 0; i < text.length; i++) {
+        readings_push(readings, text.data[i]);
+    }
 }
 
 ReplyParts reply_push(Reply *reply, int32_t token) {
@@ -370,10 +415,7 @@ ReplyParts reply_push(Reply *reply, int32_t token) {
     if (is_end(reply->format, token)) {
         return readings_finish(readings, false);
     }
-    const TextView text = text_to_parse(reply, token);
-    for (size_t i = 0; i < text.length; i++) {
-        readings_push(readings, text.data[i]);
-    }
+    parse_token(reply, readings, token);
     if (readings->main->parser.phase == PHASE_ENDED) {
         return readings_finish(readings, false);
     }
@@ -383,4 +425,115 @@ ReplyParts reply_push(Reply *reply, int32_t token) {
     }
     const bool is_held_back = readings->ambiguity != AMBIGUITY_NONE;
     return is_held_back ? (ReplyParts){0} : output_take(&readings->main->out);
+}
+
+/* ---- Lookahead ---- */
+
+/* More bytes than a forced token usually has. */
+#define FORECAST_BYTES_PER_TOKEN 12
+_Static_assert(FORECAST_MAX_BYTES < SHORT_TEXT_MAX_BYTES, "a forecast and a follower are encoded");
+
+/* A copy of a reply's readings that has read some guesses. Its outputs have no room for deltas. */
+typedef struct Lookahead {
+    ReplyReadings readings;
+    bool has_ended;
+} Lookahead;
+
+static void lookahead_start(const Reply *reply, Lookahead *ahead) {
+    const ReplyReadings *real = &reply->readings;
+    ReplyReadings *copy = &ahead->readings;
+    *ahead = (Lookahead){.readings = *real};
+    copy->main = copy->both + (real->main - real->both);
+    copy->alternative = copy->both + (real->alternative - real->both);
+    for (size_t i = 0; i < reply->reading_count; i++) {
+        Reading *reading = &copy->both[i];
+        reading->space.slots = reply->spare_slots + i * reading->space.slot_count;
+        reading->parser.reader.match.space = &reading->space;
+        memcpy(reading->space.slots, real->both[i].space.slots,
+               reading->parser.reader.match.top * sizeof(MatchSlot));
+        reading->out = (ReplyOutput){.text = reading->out.text};
+    }
+}
+
+/* Whether the mask allows the token. An end that only a poor vocabulary allows counts as refused.
+ */
+static bool allows(Reply *reply, const ReplyReadings *readings, int32_t token) {
+    const ReplyFormat *format = reply->format;
+    if (is_end(format, token)) {
+        return readings_may_end(readings);
+    }
+    const TextView text = spell(reply, token);
+    const bool may_be_text = is_special(format, token)
+                                 ? is_listed(format->controls, format->marker_count, token)
+                                 : text.length > 0 && text.length <= TRIE_MAX_BYTES;
+    return may_be_text && takes_text(readings, text);
+}
+
+/* Starts `ahead`, reads guesses for as long as they are allowed, and returns their number. */
+static uint32_t look_ahead(Reply *reply, const int32_t *guesses, uint32_t count, Lookahead *ahead) {
+    lookahead_start(reply, ahead);
+    uint32_t read = 0;
+    for (; read < count && !ahead->has_ended && allows(reply, &ahead->readings, guesses[read]);
+         read++) {
+        ahead->has_ended = is_end(reply->format, guesses[read]);
+        if (!ahead->has_ended) {
+            parse_token(reply, &ahead->readings, guesses[read]);
+            ahead->has_ended = ahead->readings.main->parser.phase == PHASE_ENDED;
+        }
+    }
+    return read;
+}
+
+uint32_t reply_check_guesses(Reply *reply, const int32_t *guesses, uint32_t count) {
+    Lookahead ahead;
+    return reply_is_constrained(reply) ? look_ahead(reply, guesses, count, &ahead) : count;
+}
+
+void reply_mask_after(Reply *reply, const int32_t *guesses, uint32_t guess_count, float *logits,
+                      uint32_t count) {
+    if (reply_is_constrained(reply)) {
+        Lookahead ahead;
+        (void)look_ahead(reply, guesses, guess_count, &ahead);
+        mask(reply, &ahead.readings, logits, count);
+    }
+}
+
+/* Encodes the forecast, up to the first token that one of its followers would change. */
+static size_t encode_forecast(const ReplyFormat *format, Forecast *forecast, int32_t *ids) {
+    const Tokenizer *tokenizer = format->tokenizer;
+    size_t count =
+        tokenizer_encode_short(tokenizer, (TextView){forecast->text, forecast->length}, ids);
+    for (size_t i = 0; i < forecast->follower_count && count > 0; i++) {
+        int32_t longer[SHORT_TEXT_MAX_TOKENS];
+        forecast->text[forecast->length] = forecast->followers[i];
+        const size_t most = size_min(
+            count, tokenizer_encode_short(
+                       tokenizer, (TextView){forecast->text, forecast->length + 1}, longer));
+        for (count = 0; count < most && ids[count] == longer[count];) {
+            count++;
+        }
+    }
+    if (forecast->ends && format->usual_end >= 0) {
+        ids[count++] = format->usual_end;
+    }
+    return count;
+}
+
+uint32_t reply_guess_forced(Reply *reply, int32_t *guesses, uint32_t count, uint32_t most) {
+    Lookahead ahead;
+    if (!reply_is_constrained(reply) || most == 0 ||
+        look_ahead(reply, guesses, count, &ahead) < count || ahead.has_ended) {
+        return 0;
+    }
+    Forecast forecast;
+    forecast_reply(&ahead.readings.main->parser, ahead.readings.spacing,
+                   ((size_t)most + 1) * FORECAST_BYTES_PER_TOKEN, &forecast);
+    int32_t ids[SHORT_TEXT_MAX_TOKENS];
+    const uint32_t found = size_min(most, encode_forecast(reply->format, &forecast, ids));
+    if (found == 0) {
+        return 0;
+    }
+    /* The text may spell a special token that is no marker. */
+    memcpy(guesses + count, ids, found * sizeof *ids);
+    return look_ahead(reply, guesses, count + found, &ahead) - count;
 }

@@ -37,6 +37,18 @@ bool reply_is_constrained(const Reply *reply);
 /* Sets the logits of tokens that may not come next to -infinity, end tokens included. */
 void reply_mask(Reply *reply, float *logits, uint32_t count);
 
+/* Lookahead for speculative decoding. `guesses` are tokens after those pushed so far. These calls
+ * leave the reply as it is, and return at once if it is not constrained. */
+
+/* How many leading guesses may come next, in this order. */
+uint32_t reply_check_guesses(Reply *reply, const int32_t *guesses, uint32_t count);
+/* reply_mask for the token after `guesses`, which must all be allowed. */
+void reply_mask_after(Reply *reply, const int32_t *guesses, uint32_t guess_count, float *logits,
+                      uint32_t count);
+/* Appends to `guesses[count..]` up to `most` tokens that the schema forces or all but forces after
+ * `guesses[0..count)`, and returns their number. */
+uint32_t reply_guess_forced(Reply *reply, int32_t *guesses, uint32_t count, uint32_t most);
+
 /* Streaming deltas, valid until the next call on the reply. */
 typedef struct ReplyParts {
     const snug_part *items;

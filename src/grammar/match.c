@@ -495,3 +495,50 @@ FreeRun match_free_run(const JsonMatch *match) {
     }
     return best;
 }
+
+/* The next byte of the first name that `key` may still be, if that is required or the only one. */
+static int expected_in_key(const JsonMatch *match, const MatchFrame *key) {
+    const Grammar *grammar = grammar_of(match);
+    const MatchFrame *object = object_of_key(match, key);
+    const GrammarShape *shape = frame_shape(match, object);
+    uint32_t open = 0, best = 0, best_position = UINT32_MAX;
+    for (uint32_t i = key->words.first; i < key->words.first + key->words.count; i++) {
+        const uint32_t position = grammar_word_at(grammar, i)->value;
+        if (!takes_property(match, object, position)) {
+            continue;
+        }
+        if (open++ == 0 || position < best_position) {
+            best = i;
+            best_position = position;
+        }
+    }
+    if (open == 0 ||
+        (open > 1 && !grammar_property_of(grammar, shape, best_position)->is_required)) {
+        return -1;
+    }
+    const TextView name = grammar_word_text(grammar, best);
+    if (match->bytes == name.length) {
+        return '"';
+    }
+    const uint8_t byte = name.data[match->bytes];
+    return byte >= ' ' && byte < 0x80 && byte != '"' && byte != '\\' ? byte : -1;
+}
+
+int match_expected_byte(const JsonMatch *match) {
+    const MatchFrame *frame = level_frame(match, match->level, 0);
+    if (match->depth == 0 || frame_count(match, match->level) != 1 ||
+        frame_shape(match, frame)->kind != SHAPE_OBJECT) {
+        return -1;
+    }
+    if (match->phase == MATCH_STRING) {
+        return string_reader_is_idle(&match->reader) ? expected_in_key(match, frame) : -1;
+    }
+    if (match->phase != MATCH_FIRST_KEY && match->phase != MATCH_AFTER_VALUE) {
+        return -1;
+    }
+    if (missing_count(match, frame) > 0) {
+        return match->phase == MATCH_FIRST_KEY ? '"' : ',';
+    }
+    const TableSpan names = frame_shape(match, frame)->words;
+    return names.count > 0 && !takes_some_name(match, frame, names) ? '}' : -1;
+}

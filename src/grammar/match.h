@@ -75,5 +75,8 @@ bool match_may_end(const JsonMatch *match);
 /* Frees the slots that `match` no longer uses, which invalidates all copies of `match`. */
 void match_compact(JsonMatch *match);
 FreeRun match_free_run(const JsonMatch *match);
+/* The next byte other than white space if an object goes on as models write it, or -1: with the
+ * required properties in the schema's order, and none that it does not name. */
+int match_expected_byte(const JsonMatch *match);
 
 #endif

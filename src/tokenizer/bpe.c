@@ -246,3 +246,11 @@ bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffe
     }
     return encode_part(model, text_slice(word, start, word.length), scratch, ids);
 }
+
+void bpe_encode_short(const BpeModel *model, TextView word, Buffer *ids) {
+    Symbol symbols[BPE_SHORT_WORD_BYTES];
+    uint64_t tree[2 * (BPE_SHORT_WORD_BYTES / LEAF_SYMBOLS + 1)];
+    BpeScratch scratch = {{.data = symbols, .capacity = sizeof symbols},
+                          {.data = tree, .capacity = sizeof tree}};
+    (void)bpe_encode(model, word, &scratch, ids);
+}

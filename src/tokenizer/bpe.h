@@ -28,4 +28,8 @@ void bpe_prepare(BpeModel *model);
 /* Appends the int32_t ids of a valid UTF-8 word shorter than 4 GiB. False if memory runs out. */
 bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffer *ids);
 
+#define BPE_SHORT_WORD_BYTES 600
+/* The same for a short word, with scratch on the stack. `ids` must have room for an id a byte. */
+void bpe_encode_short(const BpeModel *model, TextView word, Buffer *ids);
+
 #endif

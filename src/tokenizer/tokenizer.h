@@ -31,6 +31,13 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
 snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
                              unsigned flags, Buffer *tokens, snug_error *error);
 
+#define SHORT_TEXT_MAX_BYTES 200
+#define SHORT_TEXT_MAX_TOKENS 600
+/* Encodes a short text from the middle of a longer one, without allocating, and returns the number
+ * of ids. The split is nearly always tokenizer_encode's, which is good enough for a guess. */
+size_t tokenizer_encode_short(const Tokenizer *tokenizer, TextView text,
+                              int32_t ids[SHORT_TEXT_MAX_TOKENS]);
+
 /* Writes a token's bytes, which may be part of a character, even for a special token. Returns
  * their number: at most detokenizer_max_bytes / 3, and 0 for an unused or out-of-range id. */
 size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out);

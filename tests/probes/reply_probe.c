@@ -7,6 +7,8 @@
  *   memory                   the limit of both its ledgers
  *   tokens                   are pushed, as long as the mask allows them or `unmasked` is set
  *   seed, steps, favourites  then it walks on at random, often by one of the favourite tokens
+ *   lookahead                then it starts again, and at each token it checks the lookahead over
+ * up to this many against the masks, and prints the forced guesses
  */
 #include "base/json.h"
 #include "chat/reply.h"
@@ -17,6 +19,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+
+#define MOST_TOKENS 4096
+#define MOST_GUESSES 64
 
 typedef struct Session {
     Ledger ledger;
@@ -29,6 +34,8 @@ typedef struct Session {
     ReplyFormat *format;
     uint64_t random;
     double mask_seconds, slowest_mask;
+    int32_t pushed[MOST_TOKENS + 1];
+    uint32_t pushed_count;
 } Session;
 
 static snug_error error;
@@ -104,6 +111,7 @@ static void run(Session *state, Reply *reply, const Value *command) {
     const char *outcome = "length";
     state->random = integer_of(command, "seed", 0);
     state->mask_seconds = state->slowest_mask = 0;
+    state->pushed_count = 0;
     printf("\"pushes\":[");
     for (int64_t i = 0; i < given + integer_of(command, "steps", 0); i++) {
         if (masks) {
@@ -115,6 +123,9 @@ static void run(Session *state, Reply *reply, const Value *command) {
             outcome = token < 0 ? "stuck" : "refused";
             break;
         }
+        if (state->pushed_count < MOST_TOKENS) {
+            state->pushed[state->pushed_count++] = token;
+        }
         const bool ended = print_parts(reply_push(reply, token));
         printf(",");
         if (ended) {
@@ -125,6 +136,74 @@ static void run(Session *state, Reply *reply, const Value *command) {
     (void)print_parts(strcmp(outcome, "ended") != 0 ? reply_finish(reply) : (ReplyParts){0});
     printf("],\"outcome\":\"%s\",\"mask_seconds\":%f,\"slowest_mask\":%f", outcome,
            state->mask_seconds, state->slowest_mask);
+}
+
+static void require(bool holds, const char *otherwise) {
+    check(holds ? SNUG_OK : FAIL(&error, SNUG_FAILED, "%s", otherwise));
+}
+
+/* What a reply says about the token after some guesses, or after really reading them. */
+typedef struct Outlook {
+    uint64_t mask_hash;
+    uint32_t forced_count;
+    int32_t forced[MOST_GUESSES];
+} Outlook;
+
+static Outlook look(Session *state, Reply *reply, const int32_t *path, uint32_t count) {
+    Outlook outlook = {0};
+    int32_t guesses[2 * MOST_GUESSES];
+    memcpy(guesses, path, count * sizeof *path);
+    outlook.forced_count = reply_guess_forced(reply, guesses, count, MOST_GUESSES);
+    memcpy(outlook.forced, guesses + count, outlook.forced_count * sizeof *guesses);
+    memset(state->logits, 0, state->size * sizeof(float));
+    if (count > 0) {
+        reply_mask_after(reply, path, count, state->logits, state->size);
+    } else {
+        reply_mask(reply, state->logits, state->size);
+    }
+    for (uint32_t token = 0; token < state->size; token++) {
+        outlook.mask_hash = outlook.mask_hash * 1000003 + (state->logits[token] == 0);
+    }
+    for (uint32_t i = 0; i < 16; i++) {
+        guesses[count] = i == 0 ? state->special.ends[0] : (int32_t)draw(state, state->size);
+        require(reply_check_guesses(reply, guesses, count + 1) ==
+                    count + (state->logits[guesses[count]] == 0),
+                "the check of a guess disagrees with the mask");
+    }
+    return outlook;
+}
+
+static void run_lookahead(Session *state, Reply *reply, uint32_t most) {
+    const uint32_t count = state->pushed_count;
+    Outlook *real = calloc(count + 1, sizeof *real);
+    reply_restart(reply);
+    printf(",\"forced\":[");
+    for (uint32_t at = 0; at < count; at++) {
+        real[at] = look(state, reply, state->pushed, 0);
+        printf("%s[", at > 0 ? "," : "");
+        for (uint32_t i = 0; i < real[at].forced_count; i++) {
+            printf("%s%d", i > 0 ? "," : "", real[at].forced[i]);
+        }
+        printf("]");
+        (void)reply_push(reply, state->pushed[at]);
+    }
+    reply_restart(reply);
+    printf("],\"forced_seconds\":[");
+    for (uint32_t at = 0; at < count; at++) {
+        int32_t guesses[MOST_GUESSES];
+        const double start = cpu_seconds();
+        (void)reply_guess_forced(reply, guesses, 0, MOST_GUESSES);
+        printf("%s%f", at > 0 ? "," : "", cpu_seconds() - start);
+        const uint32_t ahead = draw(state, (count - 1 - at < most ? count - 1 - at : most) + 1);
+        const Outlook seen = look(state, reply, state->pushed + at, ahead);
+        const Outlook *due = &real[at + ahead];
+        require(seen.mask_hash == due->mask_hash && seen.forced_count == due->forced_count &&
+                    memcmp(seen.forced, due->forced, sizeof seen.forced) == 0,
+                "looking ahead over tokens differs from reading them");
+        (void)reply_push(reply, state->pushed[at]);
+    }
+    printf("]");
+    free(real);
 }
 
 static void use_template(Session *state, const char *text) {
@@ -156,6 +235,9 @@ static void run_command(Session *state, const Value *command) {
     const uint64_t allocations = kept.allocations;
     if (status == SNUG_OK) {
         run(state, reply, command);
+        if (value_get(command, "lookahead") != NULL) {
+            run_lookahead(state, reply, integer_of(command, "lookahead", 0));
+        }
     } else {
         printf("\"error\":");
         print_hex(error.message, strlen(error.message));

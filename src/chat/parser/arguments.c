@@ -363,3 +363,43 @@ FreeRun arguments_free_run(const ArgumentReader *reader) {
     }
     return run;
 }
+
+/* The next byte of an XML value's end, once the held bytes are unlikely to be the value's own. */
+static int expected_in_xml_end(const ArgumentReader *reader) {
+    static const char *const ends[] = {XML_VALUE_END "\n<", XML_VALUE_END "\n" XML_OPENING "=",
+                                       XML_VALUE_END "\n</function>"};
+    JsonMatch closed = reader->match;
+    const TextView held = {(const char *)reader->held, reader->held_count};
+    if ((held.length < strlen("\n</") && would_accept(reader, '<')) || !match_push(&closed, '"')) {
+        return -1;
+    }
+    const int json = match_expected_byte(&closed);
+    const char *end = ends[json == ',' ? 1 : json == '}' ? 2 : 0];
+    return held.length < strlen(end) && agree_so_far(held, end) ? end[held.length] : -1;
+}
+
+int arguments_expected_byte(const ArgumentReader *reader) {
+    if (*reader->expected != '\0') {
+        return (uint8_t)*reader->expected;
+    }
+    if (arguments_are_in_value(reader)) {
+        return reader->raw_kind == XML_VALUE && reader->held_count > 0 ? expected_in_xml_end(reader)
+                                                                       : -1;
+    }
+    JsonMatch match = reader->match;
+    const bool starts_key = match.phase == MATCH_KEY || match_expected_byte(&match) == '"';
+    /* Gemma's keys have no quotes. */
+    if (reader->syntax == ARGUMENTS_GEMMA && match.phase != MATCH_STRING && starts_key &&
+        !match_push(&match, '"')) {
+        return -1;
+    }
+    const int byte = match_expected_byte(&match);
+    switch (reader->mode) {
+    case IN_RAW:
+        return byte == '"' ? *raw_kinds[reader->raw_kind].closing : byte;
+    case IN_TAG:
+        return byte < 0 ? -1 : byte == '}' ? '/' : 'p';
+    default:
+        return reader->mode == IN_JSON ? byte : -1;
+    }
+}

@@ -32,5 +32,7 @@ bool arguments_push(ArgumentReader *reader, uint8_t byte, ReplyOutput *out);
 bool arguments_are_in_value(const ArgumentReader *reader);
 bool arguments_are_complete(const ArgumentReader *reader);
 FreeRun arguments_free_run(const ArgumentReader *reader);
+/* As match_expected_byte, in the arguments' own syntax. */
+int arguments_expected_byte(const ArgumentReader *reader);
 
 #endif

@@ -150,8 +150,7 @@ static bool take_transition(ReplyParser *parser, uint8_t index, ReplyOutput *out
     return transition->to != PHASE_REFUSED;
 }
 
-/* Whether the held bytes are more likely the start of a tool call than text. */
-static bool is_in_call(const ReplyParser *parser) {
+bool reply_parser_is_in_call(const ReplyParser *parser) {
     return parser->candidates.is_committed || parser->candidates.has_tag;
 }
 
@@ -159,7 +158,7 @@ static bool advance_candidates(ReplyParser *parser, const MarkerCandidates *next
                                ReplyOutput *out) {
     parser->candidates = *next;
     output_hold(out, byte);
-    if (is_in_call(parser) && !may_call(parser)) {
+    if (reply_parser_is_in_call(parser) && !may_call(parser)) {
         return false;
     }
     return next->complete == 0 || take_transition(parser, next->complete - 1, out);
@@ -306,7 +305,8 @@ void reply_parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out) {
     if (is_in_header(parser) && !header_starts_call(header) && header->loose > 0 &&
         (!is_cut || !header_may_be_cut(header))) {
         release_header(parser, out);
-    } else if (parser->may_be_document || (takes_text(parser) && !(is_cut && is_in_call(parser)))) {
+    } else if (parser->may_be_document ||
+               (takes_text(parser) && !(is_cut && reply_parser_is_in_call(parser)))) {
         output_release(out, text_kind(parser));
     }
     output_finish(out);
@@ -329,6 +329,12 @@ bool reply_parser_may_end(const ReplyParser *parser) {
     return may_write(parser) && takes_text(parser);
 }
 
+bool reply_parser_may_only_end(const ReplyParser *parser) {
+    return parser->candidates.count == 0 &&
+           (parser->phase == PHASE_COMPLETE ||
+            (parser->phase == PHASE_AFTER_CALL && !may_continue(parser)));
+}
+
 FreeRun reply_parser_free_run(const ReplyParser *parser) {
     if (parser->phase == PHASE_DOCUMENT) {
         return match_free_run(&parser->reader.match);
@@ -342,4 +348,26 @@ FreeRun reply_parser_free_run(const ReplyParser *parser) {
     return is_in_prose(parser) && parser->candidates.count == 0
                ? (FreeRun){GRAMMAR_ENDLESS, ALL_CLASSES}
                : (FreeRun){0};
+}
+
+static int expected_in_closing_tag(const ReplyParser *parser) {
+    const MarkerCandidates now =
+        parser->candidates.count > 0 ? parser->candidates : start_candidates(parser, PLACE_OPENING);
+    for (uint8_t i = 0; i < now.count; i++) {
+        const Transition *transition = &parser->rules->syntax->transitions[now.items[i].transition];
+        if (transition->to == PHASE_AFTER_CALL) {
+            return transition->pattern[now.items[i].position];
+        }
+    }
+    return -1;
+}
+
+int reply_parser_expected_byte(const ReplyParser *parser) {
+    if (parser->phase == PHASE_DOCUMENT) {
+        return match_expected_byte(&parser->reader.match);
+    }
+    if (parser->phase == PHASE_ARGUMENTS) {
+        return arguments_expected_byte(&parser->reader);
+    }
+    return parser->phase == PHASE_CLOSING_TAG ? expected_in_closing_tag(parser) : -1;
 }

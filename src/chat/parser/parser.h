@@ -35,6 +35,12 @@ void reply_parser_compact(ReplyParser *parser);
  * can be text, but not if they start a tool call or a header that was cut off. */
 void reply_parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out);
 bool reply_parser_may_end(const ReplyParser *parser);
+bool reply_parser_may_only_end(const ReplyParser *parser);
+/* Whether the held bytes are more likely the start of a tool call than text. */
+bool reply_parser_is_in_call(const ReplyParser *parser);
 FreeRun reply_parser_free_run(const ReplyParser *parser);
+/* The byte that a model usually writes next, white space aside, though others are allowed; or -1.
+ */
+int reply_parser_expected_byte(const ReplyParser *parser);
 
 #endif

@@ -159,6 +159,7 @@ static void add_calls(ReplySyntax *syntax, const CallFamily *family) {
     syntax->arguments = family->arguments;
     syntax->after_arguments = family->after_arguments;
     add_transitions(syntax, family->transitions, COUNT_OF(family->transitions));
+    syntax->has_tag_lines = reply_syntax_uses(syntax, TEXT_LITERAL("</tool_call>"));
     if (family == &harmony) {
         syntax->has_headers = true;
         syntax->reasoning_opened = "<|channel|>analysis<|message|>";

@@ -69,7 +69,8 @@ typedef struct ReplySyntax {
     const char *reasoning_opened, *reasoning_closed; /* markers that may end a prompt; or NULL */
     const char *strays; /* special tokens to drop from content, concatenated; or NULL */
     bool has_calls;
-    bool has_headers; /* every message starts with a Harmony header */
+    bool has_headers;   /* every message starts with a Harmony header */
+    bool has_tag_lines; /* templates give each tag of a call a line of its own */
     ArgumentSyntax arguments;
     ReplyPhase after_arguments;
 } ReplySyntax;

@@ -264,6 +264,6 @@ def test_a_reply_is_small_and_survives_any_limit(replies):
     assert replies.ask({}).kept < 4096
     body = formatted(CASES[-2][0]) | {"tools": [tool("f", CASES[-1][0])]}
     roomy = replies.ask(body, "[TOOL_CALLS]")
-    assert roomy.status == 0 and roomy.kept < 96 * 1024  # 32 KiB are for what doubts hold back
+    assert roomy.status == 0 and roomy.kept < 128 * 1024  # 32 KiB are for what doubts hold back
     limits = range(0, max(roomy.kept, roomy.figures["scratch"]), 499)
     assert {replies.ask(body, "[TOOL_CALLS]", memory=limit).status for limit in limits} == {NO_FIT}
