@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/size.h"
 #include "grammar/automaton.h"
 
 /* Updates `frame` for the next part of the value, and returns whether its shape still matches. */
@@ -107,16 +108,33 @@ static bool frame_take_character(const JsonMatch *match, MatchFrame *frame, cons
     return frame_takes_others(match, object) || takes_some_name(match, object, frame->words);
 }
 
-/* Whether the incomplete character in `argument`, a CharacterChoice, can still match. */
-static bool frame_await_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
-    const CodeRange *ranges = ((const CharacterChoice *)argument)->ranges;
-    for (size_t i = 0; i < 2; i++) {
+/* A listed string may not escape plain ASCII. A model that does not expect the string finds the
+ * backslash likelier than the next letter, and would spell it all as \u0061. */
+static bool frame_awaits_codes(const JsonMatch *match, const MatchFrame *frame, CodeRange codes) {
+    static const CodeRange all[] = {{0, LAST_CODE_POINT}};
+    static const CodeRange escapable[] = {
+        {0, ' ' - 1}, {'"', '"'}, {'\\', '\\'}, {'~' + 1, LAST_CODE_POINT}};
+    const ShapeKind kind = frame_shape(match, frame)->kind;
+    const bool is_listed =
+        kind == SHAPE_STRINGS ||
+        (kind == SHAPE_OBJECT && !frame_takes_others(match, object_of_key(match, frame)));
+    const CodeRange *limits = is_listed ? escapable : all;
+    for (size_t i = 0; i < (is_listed ? COUNT_OF(escapable) : COUNT_OF(all)); i++) {
+        const CodeRange part = {size_max(codes.low, limits[i].low),
+                                size_min(codes.high, limits[i].high)};
         MatchFrame trial = *frame;
-        if (ranges[i].low <= ranges[i].high && frame_take_character(match, &trial, &ranges[i])) {
+        if (part.low <= part.high && frame_take_character(match, &trial, &part)) {
             return true;
         }
     }
     return false;
+}
+
+/* Whether the incomplete character in `argument`, a CharacterChoice, can still match. */
+static bool frame_await_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const CodeRange *ranges = ((const CharacterChoice *)argument)->ranges;
+    return frame_awaits_codes(match, frame, ranges[0]) ||
+           frame_awaits_codes(match, frame, ranges[1]);
 }
 
 static const NumberRange *range_of(const JsonMatch *match, const GrammarShape *shape) {

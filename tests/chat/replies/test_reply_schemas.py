@@ -267,3 +267,10 @@ def test_a_reply_is_small_and_survives_any_limit(replies):
     assert roomy.status == 0 and roomy.kept < 128 * 1024  # 32 KiB are for what doubts hold back
     limits = range(0, max(roomy.kept, roomy.figures["scratch"]), 499)
     assert {replies.ask(body, "[TOOL_CALLS]", memory=limit).status for limit in limits} == {NO_FIT}
+
+
+def test_a_listed_string_escapes_only_what_json_writers_escape(replies):
+    body = formatted(strict(key=text(enum=['a"\xe9\n']), free=text()))
+    assert replies.say(body, r'{"key": "a\"\u00e9\u000a", "free": "\u0061"}').outcome == "ended"
+    assert replies.say(body, '{"k\\', end=False).outcome == "refused"
+    assert replies.say(body, '{"key": "\\', end=False).outcome == "refused"
