@@ -1,44 +1,53 @@
 #!/usr/bin/env python3
-"""Times decoding with and without drafts, on an edit and on a story, in alternating runs.
+"""Times decoding with and without speculation, in alternating runs of `snug run`.
 
-  bench/speculation.py HuggingFaceTB/SmolLM2-135M-Instruct --mem 64M
+  bench/speculation.py HuggingFaceTB/SmolLM2-1.7B-Instruct --mem 1500M --plain-tokens 16
 
-The model must take ChatML. Other flags, such as -md, go to the runs with drafts.
+The model must take ChatML. Other flags, such as -md, go to the runs that speculate.
 """
 
 import argparse
+import json
 import statistics
 from pathlib import Path
 from typing import Any
 
 from compare import ROOT, json_of, positive
 
-CODE = """def summarise(orders):
-    total = 0
-    by_customer = {}
-    for order in orders:
-        amount = order["price"] * order["quantity"]
-        total += amount
-        name = order["customer"]
-        by_customer[name] = by_customer.get(name, 0) + amount
-    best = max(by_customer, key=by_customer.get)
-    average = total / len(orders)
-    return {"total": total, "average": average, "best": best}
-"""
-# Without this lead, a small model copies the code and leaves out the edit.
-EDIT_START = "```python\ndef summarise(orders):\n    revenue = 0"
-# A question, the start of its answer, and how to sample. Few guesses can hit in the story.
-TASKS = {
-    "edit": (f"Rename total to revenue:\n```python\n{CODE}```", EDIT_START, ["--temp", "0"]),
-    "story": ("Tell a story about a lighthouse.", "", ["--temp", "1", "--repeat-penalty", "1.1"]),
-}
+
+def chat_prompt(task: dict[str, Any]) -> str:
+    return f"<|im_start|>user\n{task['question']}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def generate(arguments: argparse.Namespace, task: str, seed: int, flags: list[str]) -> Any:
-    question, start, sampling = TASKS[task]
-    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{start}"
-    common = ["--mem", arguments.mem, "-c", 512, "-n", 128, "--seed", seed, "--json", *sampling]
-    return json_of(arguments.snug, "run", arguments.model, "-p", prompt, *common, *flags)
+def generate(arguments: argparse.Namespace, task: dict[str, Any], seed: int, *flags: object) -> Any:
+    budget = ["--mem", arguments.mem] if arguments.mem else []
+    common = ["-p", chat_prompt(task), "--temp", task["temperature"], "--seed", seed, "--json"]
+    return json_of(arguments.snug, "run", arguments.model, *common, *budget, *flags)
+
+
+def speedup(
+    arguments: argparse.Namespace, task: dict[str, Any], turn: int, flags: list[str]
+) -> float:
+    ways = {
+        "plain": ["--draft", 0, "-n", arguments.plain_tokens or arguments.tokens],
+        "drafts": [*flags, "-n", arguments.tokens],
+    }
+    order = list(ways)[:: -1 if turn % 2 else 1]
+    runs = {way: generate(arguments, task, arguments.seed + turn, *ways[way]) for way in order}
+    plain, drafts = runs["plain"], runs["drafts"]
+    if plain["tokens"] != drafts["tokens"][: len(plain["tokens"])]:
+        raise SystemExit(f"{task['kind']}: speculation changed the text")
+    if drafts["measured_peak_bytes"] > drafts["planned_peak_bytes"]:
+        raise SystemExit(f"{task['kind']}: the peak exceeded the plan")
+    ratio: float = drafts["tokens_per_second"] / plain["tokens_per_second"]
+    print(
+        f"  {task['kind']:8} at {task['temperature']:<4}{ratio:6.2f}x:",
+        f"{plain['tokens_per_second']:5.1f} to {drafts['tokens_per_second']:5.1f} tokens/s,",
+        f"{drafts['accepted_tokens']} of {drafts['drafted_tokens']} guesses right",
+        f"in {len(drafts['tokens'])} tokens ({drafts['drafter']})",
+        flush=True,
+    )
+    return ratio
 
 
 def main() -> None:
@@ -48,30 +57,28 @@ def main() -> None:
         allow_abbrev=False,
     )
     parser.add_argument("model")
-    parser.add_argument("--mem", required=True, help="small enough that the model is streamed")
-    parser.add_argument("--draft", default="16", help="default: 16")
-    parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
+    parser.add_argument("--mem")
+    parser.add_argument("--prompts", type=Path, default=ROOT / "bench/prompts/tuning.json")
+    parser.add_argument("--only", help="one kind of prompt")
+    parser.add_argument("--tokens", type=positive, default=256, help="default: 256")
+    parser.add_argument("--plain-tokens", type=positive, help="fewer, for a slow plain run")
+    parser.add_argument("--rounds", type=positive, default=1, help="default: 1")
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--snug", type=Path, default=ROOT / "build/snug")
     arguments, others = parser.parse_known_args()
-    for task in TASKS:
-        ratios = []
-        for seed in range(arguments.rounds):
-            ways = [("plain", []), ("drafts", ["--draft", arguments.draft, *others])]
-            runs = {
-                way: generate(arguments, task, seed, flags)
-                for way, flags in ways[:: -1 if seed % 2 else 1]
-            }
-            plain, drafts = runs["plain"], runs["drafts"]
-            if plain["tokens"] != drafts["tokens"]:
-                raise SystemExit(f"{task}: drafts changed the text")
-            rates = plain["tokens_per_second"], drafts["tokens_per_second"]
-            ratios.append(rates[1] / rates[0])
-            print(
-                f"  {rates[0]:.1f} to {rates[1]:.1f} tokens/s,",
-                f"{drafts['accepted_tokens']} of {drafts['drafted_tokens']} guesses right",
-                f"in {len(plain['tokens'])} tokens",
-            )
-        print(f"{task}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    tasks = json.loads(arguments.prompts.read_text())
+    tasks = [task for task in tasks if arguments.only in (None, task["kind"])]
+    ratios = [
+        statistics.median(
+            speedup(arguments, task, index + turn * (len(tasks) + 1), others)
+            for turn in range(arguments.rounds)
+        )
+        for index, task in enumerate(tasks)
+    ]
+    for kind in dict.fromkeys(task["kind"] for task in tasks):
+        own = [ratio for ratio, task in zip(ratios, tasks, strict=True) if task["kind"] == kind]
+        print(f"{kind}: {statistics.geometric_mean(own):.2f}x")
+    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -436,9 +436,9 @@ typedef struct snug_plan_options {
     const char *cache_type_k, *cache_type_v; /* "f16", "q8_0" or "q4_0" */
     const char *kernels;                     /* such as "scalar", "avx2" or "neon" */
     bool all_logits;                         /* needed for scoring */
-    /* Speculation: each pass also checks up to this many guessed tokens. They come from the text's
-     * own n-grams, or from `draft_model`, which stays resident. On the CPU the output does not
-     * change. */
+    /* Speculative decoding, which is on unless `drafter` is "none": each pass also checks up to
+     * this many guessed tokens. On the CPU the output does not change. A `draft_model` stays
+     * resident. */
     uint32_t draft_tokens;
     const snug_model *draft_model;
 
@@ -475,6 +475,11 @@ typedef struct snug_plan_options {
     /* What snug_session_borrow must always be able to get, and the most that it will ask for. */
     uint64_t least_loan_bytes, most_loan_bytes;
     snug_notices notices;
+    /* Where guesses come from: "none", "suffix" (earlier text alone), "copy" (the model at 4 bits)
+     * or "model". */
+    const char *drafter;
+    uint32_t
+        least_draft_tokens; /* check this many guesses if there are any, whether or not it pays */
 } snug_plan_options;
 #define SNUG_PLAN_OPTIONS_INIT                                                                     \
     { .struct_size = sizeof(snug_plan_options) }
@@ -517,6 +522,10 @@ typedef struct snug_plan_info {
     const char *spill_folder; /* NULL if the KV cache stays in memory */
     const char *spill_note;   /* why it has to, though the options allow a disk; or NULL */
     uint64_t loan_bytes;      /* of `overhead_bytes`: for snug_session_borrow */
+    const char *drafter;      /* as in snug_plan_options */
+    const char *draft_note;   /* what would decode faster, or NULL */
+    uint64_t draft_bytes;     /* of `weight_bytes`: the drafter's own */
+    uint32_t draft_tokens;    /* the most guesses in a pass */
 } snug_plan_info;
 
 typedef struct snug_rank_plan {
@@ -691,6 +700,11 @@ typedef struct snug_generate_options {
      * what an earlier prompt was. */
     uint64_t cache_scope;
     bool no_prefix_cache; /* reuse nothing, and leave nothing for later prompts */
+    /* Tokens that the answer is expected to resemble, such as a file to edit. They are only
+     * guesses.
+     */
+    const int32_t *prediction;
+    size_t prediction_count;
 } snug_generate_options;
 #define SNUG_GENERATE_OPTIONS_INIT                                                                 \
     {                                                                                              \
@@ -720,6 +734,8 @@ typedef struct snug_result {
     uint64_t disk_read_bytes; /* weights streamed for this call */
     uint32_t drafted_tokens, accepted_tokens;
     bool spill_failed; /* it failed because the disk, usually a full one, failed its KV cache */
+    /* The guesses that came from the options' `prediction`. */
+    uint64_t accepted_prediction_tokens, rejected_prediction_tokens;
 } snug_result;
 #define SNUG_RESULT_INIT                                                                           \
     { .struct_size = sizeof(snug_result) }

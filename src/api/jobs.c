@@ -11,6 +11,11 @@ static snug_status check_request(const snug_session *session, const int32_t *pro
     TRY(session_check_length(session, "prompt", count, error));
     TRY(sampler_check(options, model->graph->vocabulary, error));
     TRY(output_stream_check_options(model, options, error));
+    if (options->prediction_count > PLAN_MAX_CONTEXT) {
+        return FAIL(error, SNUG_BAD_USAGE, "the prediction has %zu tokens; the limit is %u",
+                    options->prediction_count, PLAN_MAX_CONTEXT);
+    }
+    TRY(check_token_ids(model->graph, options->prediction, options->prediction_count, error));
     return check_token_ids(model->graph, prompt, count, error);
 }
 
@@ -19,8 +24,6 @@ static void start_admitted_job(snug_job *job, const int32_t *prompt) {
     const snug_model *model = session->plan->model;
     const uint32_t vocabulary = model->graph->vocabulary;
     job->sampler = sampler_start(&job->options, vocabulary, session->buffers.sampler_scratch);
-    job->drafter = drafter_start(
-        session->tenant_count > TENANT_DRAFT ? &session->tenants[TENANT_DRAFT] : NULL, vocabulary);
     output_stream_start(&job->output, model, &job->options, &session->buffers.output,
                         job->sequence->index, prompt, job->prompt_length);
     job->read_bytes_at_start = session_runtime(session)->weights.use.read_bytes;

@@ -214,6 +214,7 @@ static void describe_ranks(snug_plan *plan) {
         info->fits &= answer->plan.fits;
         info->fits_this_machine &= answer->fits_this_machine;
         info->streamed_bytes_per_token += answer->plan.streamed_bytes_per_token;
+        plan->ranks_use_devices |= answer->plan.device_layers > 0;
         info->minimum_bytes = size_max(info->minimum_bytes, cluster->ranks[rank].minimum_bytes);
         info->resident_bytes = size_max(info->resident_bytes, cluster->ranks[rank].resident_bytes);
         info->largest_context = (uint32_t)size_min(info->largest_context, answer->largest_context);

@@ -9,7 +9,7 @@
 #include "snug.h"
 
 /* Raise this number with any change to the messages below, or to the meaning of a graph op. */
-#define CLUSTER_PROTOCOL 4
+#define CLUSTER_PROTOCOL 5
 
 /* The first message of each rank. Its layout never changes, so that any two versions can tell that
  * they differ. */

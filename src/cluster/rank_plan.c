@@ -40,7 +40,7 @@ SharedOptions shared_options_of(const snug_plan *plan, const snug_plan_options *
                             .sequences = options->sequences,
                             .prompt_tokens = options->prompt_tokens,
                             .new_tokens = options->new_tokens,
-                            .draft_tokens = plan->draft_tokens,
+                            .draft_tokens = plan->speculation.most_guesses,
                             .cache_tokens = options->cache_tokens,
                             .all_logits = options->all_logits,
                             .shared_cache = options->shared_cache,
@@ -57,6 +57,8 @@ void shared_options_apply(const SharedOptions *shared, snug_plan_options *option
     options->prompt_tokens = shared->prompt_tokens;
     options->new_tokens = shared->new_tokens;
     options->draft_tokens = shared->draft_tokens;
+    options->least_draft_tokens = 0;
+    options->drafter = shared->draft_tokens > 0 ? "suffix" : "none";
     options->cache_tokens = shared->cache_tokens;
     options->all_logits = shared->all_logits != 0;
     options->shared_cache = shared->shared_cache != 0;

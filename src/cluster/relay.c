@@ -49,7 +49,9 @@ static Order *order_at(const Relay *relay, uint32_t slot) {
 
 static TokenBatch batch_of(const Order *order) {
     const Span *spans = (const Span *)(order + 1);
-    return (TokenBatch){(const int32_t *)(spans + order->span_count), spans, order->span_count};
+    return (TokenBatch){.tokens = (const int32_t *)(spans + order->span_count),
+                        .spans = spans,
+                        .span_count = order->span_count};
 }
 
 static uint8_t *append(uint8_t *end, const void *data, size_t bytes) {

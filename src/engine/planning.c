@@ -14,8 +14,6 @@
 #include <string.h>
 #include <strings.h>
 
-#define DEFAULT_DRAFT_TOKENS 8
-#define MAX_DRAFT_TOKENS 64
 /* Related models pad the same vocabulary differently, by up to this many tokens. */
 #define VOCABULARY_PADDING 512
 /* The memory that a caller may hold for each token of the context without declaring it. */
@@ -112,10 +110,6 @@ static snug_status check_options(const snug_model *model, const snug_plan_option
     if (model->graph == NULL || draft->graph == NULL) {
         return FAIL(error, SNUG_BAD_USAGE, "a model opened with tokenizer_only cannot be planned");
     }
-    if (options->draft_tokens > MAX_DRAFT_TOKENS) {
-        return FAIL(error, SNUG_BAD_USAGE, "a draft of %u tokens is too long; the limit is %d",
-                    options->draft_tokens, MAX_DRAFT_TOKENS);
-    }
     const uint32_t ours = model->graph->vocabulary, theirs = draft->graph->vocabulary;
     if (size_max(ours, theirs) - size_min(ours, theirs) > VOCABULARY_PADDING) {
         return FAIL(error, SNUG_BAD_USAGE,
@@ -165,10 +159,10 @@ static snug_status refuse_kernels(const char *name, snug_error *error) {
 static snug_status request_kv_cache(snug_plan *plan, const snug_plan_options *options,
                                     snug_error *error) {
     PlanRequest *request = &plan->inputs.request;
-    /* Recurrent models also snapshot the end of a system prompt, and the state before a draft. */
+    /* Recurrent models also snapshot the end of a system prompt. */
     request->snapshots = options->snapshots;
     if (state_is_recurrent(request->graph)) {
-        request->snapshots += options->snapshots + (plan->draft_tokens > 0);
+        request->snapshots += options->snapshots;
     }
     if (options->cache_tokens != 0 && options->cache_tokens < options->context) {
         return FAIL(error, SNUG_BAD_USAGE,
@@ -269,8 +263,7 @@ static snug_status fill_inputs(snug_plan *plan, const snug_plan_options *options
         .batch = options->batch,
         .threads = options->threads != 0 ? options->threads : plan->inputs.machine.threads,
         .sequences = sequences,
-        .output_rows = options->all_logits ? PLAN_MAX_BATCH
-                                           : (uint32_t)size_max(sequences, plan->draft_tokens + 1),
+        .output_rows = options->all_logits ? PLAN_MAX_BATCH : sequences,
         .prompt_tokens = options->prompt_tokens,
         .new_tokens = options->new_tokens,
         .least_loan_bytes = options->least_loan_bytes,
@@ -285,6 +278,7 @@ static snug_status fill_inputs(snug_plan *plan, const snug_plan_options *options
     }
     request_held_bytes(plan);
     request->held_bytes = size_add(request->held_bytes, rank != NULL ? rank->held_bytes : 0);
+    TRY(speculation_prepare(plan, options, error));
     return find_devices(plan, options, error);
 }
 
@@ -296,10 +290,8 @@ snug_status planning_prepare(const snug_model *model, const snug_plan_options *o
     if (plan == NULL) {
         return FAIL_MEMORY(model->ledger, "the plan", error);
     }
-    const bool has_default_draft = options->draft_tokens == 0 && options->draft_model != NULL;
     *plan = (snug_plan){
         .model = model,
-        .draft_tokens = has_default_draft ? DEFAULT_DRAFT_TOKENS : options->draft_tokens,
         .all_logits = options->all_logits,
         .snapshots = options->snapshots,
         .host_bytes = options->host_bytes,
@@ -428,19 +420,22 @@ static void describe(snug_plan *described) {
 static snug_status complete(snug_plan *plan, snug_error *error) {
     describe(plan);
     snug_plan *cotenant = plan->cotenant;
-    if (cotenant == NULL) {
-        return SNUG_OK;
+    if (cotenant != NULL) {
+        const PlanRequest request =
+            plan_cotenant_request(&plan->plan->request, plan->plan->context, plan->plan->batch);
+        plan_free(cotenant->plan);
+        TRY(plan_make(plan->model->ledger, &request, &cotenant->plan, error));
     }
-    const PlanRequest request =
-        plan_cotenant_request(&plan->plan->request, plan->plan->context, plan->plan->batch);
-    plan_free(cotenant->plan);
-    return plan_make(plan->model->ledger, &request, &cotenant->plan, error);
+    speculation_describe(plan);
+    return SNUG_OK;
 }
 
 static TmpfsFiles find_tmpfs_files(const snug_plan *plan) {
     TmpfsFiles files = {.read_machine = machine_read,
                         .budget_follows_machine = plan->follows_machine};
-    for (const snug_plan *each = plan; each != NULL; each = each->cotenant) {
+    /* A cluster or a shared engine sets its budget only when it starts, so tmpfs is ignored. */
+    const bool reads_machine = plan->ranks == 1 && plan->model->engine == NULL;
+    for (const snug_plan *each = plan; reads_machine && each != NULL; each = each->cotenant) {
         const Checkpoint *checkpoint = each->model->checkpoint;
         for (uint32_t i = 0; i < checkpoint->file_count; i++) {
             const File *file = checkpoint->files[i];
@@ -452,20 +447,22 @@ static TmpfsFiles find_tmpfs_files(const snug_plan *plan) {
     return files;
 }
 
+snug_status planning_make(const snug_plan *plan, PlanInputs *inputs, Plan **made,
+                          snug_error *error) {
+    const TmpfsFiles files = find_tmpfs_files(plan);
+    return files.bytes_in_memory > 0
+               ? plan_for_tmpfs(plan->model->ledger, inputs, &files, made, error)
+               : plan_for_machine(plan->model->ledger, inputs, made, error);
+}
+
 snug_status planning_decide(snug_plan *plan, snug_error *error) {
-    Ledger *ledger = plan->model->ledger;
     plan_free(plan->plan);
     plan->plan = NULL;
-    /* A cluster or a shared engine sets its budget only when it starts, so tmpfs is ignored. */
-    const bool reads_machine = plan->ranks == 1 && plan->model->engine == NULL;
-    const TmpfsFiles files = reads_machine ? find_tmpfs_files(plan) : (TmpfsFiles){0};
-    if (files.bytes_in_memory == 0) {
-        TRY(plan_for_machine(ledger, &plan->inputs, &plan->plan, error));
-        return complete(plan, error);
-    }
-    TRY(plan_for_tmpfs(ledger, &plan->inputs, &files, &plan->plan, error));
-    plan->tmpfs_bytes = size_min(files.bytes_in_memory, plan->plan->memory.mapped_bytes);
-    if (files.budget_follows_machine) {
+    TRY(planning_make(plan, &plan->inputs, &plan->plan, error));
+    TRY(speculation_choose(plan, error));
+    const uint64_t in_memory = find_tmpfs_files(plan).bytes_in_memory;
+    plan->tmpfs_bytes = size_min(in_memory, plan->plan->memory.mapped_bytes);
+    if (in_memory > 0 && plan->follows_machine) {
         plan->info.budget_bytes = plan->inputs.machine.budget_bytes;
         plan->info.budget_bound_by = plan->inputs.machine.bound_by;
     }
@@ -494,6 +491,9 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
                             shortage->budget_bytes, shortage->extra_host_bytes, &plan->plan, error);
     if (status == SNUG_OK && first->cotenant != NULL) {
         status = add_cotenant(plan, first->cotenant->model, error);
+    }
+    if (plan->cotenant != NULL) {
+        plan->cotenant->inputs.request = first->cotenant->inputs.request;
     }
     status = status == SNUG_OK ? complete(plan, error) : status;
     if (status == SNUG_OK && plan->info.fits && plan->info.fits_this_machine) {

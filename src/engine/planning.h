@@ -4,6 +4,7 @@
 #define SNUG_ENGINE_PLANNING_H
 
 #include "engine/model.h"
+#include "engine/speculation/choice.h"
 #include "engine/spill_folder.h"
 #include "plan/replan.h"
 #include "runtime/devices.h"
@@ -17,7 +18,7 @@ struct snug_plan {
     Plan *plan;
     snug_plan *cotenant; /* the draft model's plan, or NULL; has only the three fields above */
 
-    uint32_t draft_tokens;
+    SpeculationChoice speculation;
     bool all_logits, snapshots;
     bool follows_machine; /* the caller gave no budget */
     uint64_t host_bytes;  /* memory that the caller declared for its own use */
@@ -31,7 +32,8 @@ struct snug_plan {
     snug_error device_note;
     snug_device_plan device_plans[DEVICE_MAX_COUNT];
 
-    uint32_t ranks;                   /* 1 without a cluster */
+    uint32_t ranks; /* 1 without a cluster */
+    bool ranks_use_devices;
     Arena share_arena;                /* holds the graph of this rank's share of the layers */
     struct ClusterPlan *cluster_plan; /* set on rank 0 of a cluster, and otherwise NULL */
 };
@@ -46,6 +48,9 @@ typedef struct RankSetting {
 /* Fills in all of a plan but the planner's answer. `rank` is NULL without a cluster. */
 snug_status planning_prepare(const snug_model *model, const snug_plan_options *options,
                              const RankSetting *rank, snug_plan **plan, snug_error *error);
+/* Runs the planner for this plan's machine and files, which may change `inputs->machine`. */
+snug_status planning_make(const snug_plan *plan, PlanInputs *inputs, Plan **made,
+                          snug_error *error);
 /* Runs the planner on `plan->inputs`, and replaces any earlier result in `plan->plan`. */
 snug_status planning_decide(snug_plan *plan, snug_error *error);
 /* Accepts NULL. Does not free `cluster_plan`, which snug_plan_free does. */

@@ -16,11 +16,17 @@ static snug_status lease_buffers(snug_session *session, snug_error *error) {
     const snug_plan *plan = session->plan;
     const PlanRequest *request = &plan->plan->request;
     const uint64_t callers = plan->host_bytes + request->token_bytes * plan->plan->context;
-    const uint64_t bytes =
-        callers + job_buffers_bytes(plan->model, request) + planning_resize_bytes(plan->model);
+    const bool speculates = plan->speculation.most_guesses > 0;
+    const uint64_t bytes = callers + job_buffers_bytes(plan->model, request) +
+                           planning_resize_bytes(plan->model) +
+                           (speculates ? speculator_bytes() : 0);
     if ((request->shares_engine && !engine_make_room(session->engine, bytes)) ||
         !lease_resize(&session->lease, bytes, callers)) {
         return FAIL_MEMORY(&session->engine->ledger, "the session", error);
+    }
+    if (speculates &&
+        (session->speculator = speculator_create(&session->lease.ledger, session)) == NULL) {
+        return FAIL_MEMORY(&session->lease.ledger, "speculation", error);
     }
     return job_buffers_init(&session->buffers, &session->lease.ledger, plan->model, plan->plan,
                             error);
@@ -153,6 +159,7 @@ void session_free(snug_session *session) {
         engine_remove_tenant(session->engine, tenant);
     }
     ledger_free(session->buffers.jobs);
+    ledger_free(session->speculator);
     if (session->engine != NULL) {
         (void)lease_resize(&session->lease, 0, 0);
         ledger_refund(&session->engine->ledger, session->loan_bytes);

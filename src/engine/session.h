@@ -24,8 +24,9 @@ struct snug_session {
     bool has_prompt_cache;
 
     JobBuffers buffers;
-    double paused_at; /* when a job was last paused for lack of memory */
-    uint64_t clock;   /* orders the starts of jobs and their decode steps */
+    Speculator *speculator; /* NULL if the plan makes no guesses */
+    double paused_at;       /* when a job was last paused for lack of memory */
+    uint64_t clock;         /* orders the starts of jobs and their decode steps */
 
     /* The KV cache holds a benchmark's random tokens, which the prefix cache knows nothing of. */
     bool holds_bench;

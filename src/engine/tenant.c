@@ -28,7 +28,7 @@ static bool is_worth_shedding(const Plan *plan) {
  */
 static bool first_plan_is_better(const Plan *first, const Plan *other, LeaseSplit split,
                                  TenantLimits limits) {
-    return first->request.cotenant == NULL &&
+    return first->request.cotenant == NULL && plan_has_copy(first) == plan_has_copy(other) &&
            first->streamed_bytes_per_token < other->streamed_bytes_per_token &&
            first->memory.runtime_bytes - first->memory.regions[REGION_CACHE] <= split.weights &&
            unmapped_bytes(first) + split.cache <= limits.unmapped_bytes;
@@ -42,7 +42,9 @@ static snug_status plan_weights(const Tenant *tenant, LeaseSplit split, TenantLi
     if (tenant->has_fixed_weights) {
         return SNUG_OK;
     }
-    TRY(plan_for_lease(tenant->plan_ledger, tenant->plan, split.weights, limits.machine_bytes, plan,
+    Plan shape = *tenant->plan;
+    shape.request.wants_copy &= !tenant->declines_copy;
+    TRY(plan_for_lease(tenant->plan_ledger, &shape, split.weights, limits.machine_bytes, plan,
                        error));
     if (first_plan_is_better(tenant->plan, *plan, split, limits)) {
         plan_free(*plan);
@@ -56,8 +58,7 @@ static snug_status plan_weights(const Tenant *tenant, LeaseSplit split, TenantLi
     const uint64_t smaller =
         size_max(size_sub((*plan)->memory.runtime_bytes, excess), range->least_weights);
     plan_free(*plan);
-    return plan_for_lease(tenant->plan_ledger, tenant->plan, smaller, limits.machine_bytes, plan,
-                          error);
+    return plan_for_lease(tenant->plan_ledger, &shape, smaller, limits.machine_bytes, plan, error);
 }
 
 static snug_status load_weights(Tenant *tenant, LeaseSplit split, TenantLimits limits,
@@ -85,6 +86,7 @@ static snug_status load_weights(Tenant *tenant, LeaseSplit split, TenantLimits l
     plan_free(tenant->resized);
     tenant->resized = resized;
     tenant->weight_room = split.weights;
+    tenant->must_replan = false;
     governor_excuse_faults(&tenant->engine->governor);
     return is_new && plan_uses_devices(plan)
                ? devices_start(runtime, progress, &tenant->shortage, error)
@@ -116,7 +118,7 @@ snug_status tenant_fit(Tenant *tenant, uint64_t bytes, TenantLimits limits,
                        const snug_progress *progress, snug_error *error) {
     const bool is_new = tenant->runtime == NULL;
     const bool was_shed = !is_new && weight_store_was_shed(&tenant->runtime->weights);
-    const uint64_t weights_now = was_shed ? 0 : tenant->weight_room;
+    const uint64_t weights_now = was_shed || tenant->must_replan ? 0 : tenant->weight_room;
     const LeaseSplit split = fit_cache(tenant, bytes, limits.cache_bytes, weights_now);
     const uint64_t total = split.weights + split.cache;
     /* The lease can only grow here. A smaller lease is set once the weights have shrunk. */

@@ -20,7 +20,9 @@ typedef struct Tenant {
     Lease lease;
     LeaseRange range;
     bool has_fixed_weights; /* they stay where `plan` has them, as for a draft or with devices */
-    uint64_t weight_room;   /* the part of the lease for all but the KV cache; 0 without weights */
+    bool declines_copy;     /* the plan's low-bit copy has not paid, so weights have its room */
+    bool must_replan;
+    uint64_t weight_room; /* the part of the lease for all but the KV cache; 0 without weights */
     uint64_t device_host_bytes; /* the part of that which device drivers take */
 
     Runtime *runtime; /* NULL while the tenant is unloaded */
@@ -72,6 +74,11 @@ static inline uint64_t tenant_wanted_cache_bytes(const Tenant *tenant) {
  * have that room. The KV cache survives. After a failure the tenant holds no weights. */
 snug_status tenant_fit(Tenant *tenant, uint64_t bytes, TenantLimits limits,
                        const snug_progress *progress, snug_error *error);
+/* Takes effect at the next fit. */
+static inline void tenant_decline_copy(Tenant *tenant, bool declines) {
+    tenant->declines_copy = declines;
+    tenant->must_replan = true;
+}
 /* Frees the weights and keeps the KV cache, unless the tenant uses devices and must unload. */
 void tenant_release_weights(Tenant *tenant);
 /* Also frees the scratch, and moves the KV cache to the disk as far as it can. */

@@ -82,9 +82,10 @@ static snug_status ask_for_room(KvCache *cache, const Span *spans, uint32_t coun
                                 snug_error *error) {
     PageStore *store = &cache->store;
     uint64_t new_bytes = 0;
-    for (const Span *span = spans; span < spans + count; span++) {
-        cache->uses[span->sequence] = (SequenceUse){store->clock, span->position};
-        new_bytes += new_bytes_for(cache, span);
+    for (const Span *next = spans; next < spans + count;) {
+        const Span span = span_take_branches(&next, spans + count);
+        cache->uses[span.sequence] = (SequenceUse){store->clock, span.position};
+        new_bytes += new_bytes_for(cache, &span);
     }
     uint64_t wanted = new_bytes + touch_pages_in_use(cache, false);
     (void)touch_pages_in_use(cache, true);
@@ -217,20 +218,23 @@ snug_status kv_pass_begin(KvCache *cache, const Span *spans, uint32_t count, snu
         spill_file_trim(&cache->store.files[kind]);
     }
     snug_status status = ask_for_room(cache, spans, count, error);
-    for (uint32_t i = 0; i < count && status == SNUG_OK; i++) {
-        status = open_span(cache, &spans[i], error);
+    for (const Span *next = spans; next < spans + count && status == SNUG_OK;) {
+        const Span span = span_take_branches(&next, spans + count);
+        status = open_span(cache, &span, error);
     }
     status = status == SNUG_OK ? ready_reads(cache, spans, count, error) : status;
-    for (uint32_t i = 0; i < count && status != SNUG_OK; i++) {
-        kv_cache_cut(cache, spans[i].sequence, spans[i].position);
+    for (const Span *next = spans; next < spans + count && status != SNUG_OK;) {
+        const Span span = span_take_branches(&next, spans + count);
+        kv_cache_cut(cache, span.sequence, span.position);
     }
     cache->store.clock += status != SNUG_OK;
     return status;
 }
 
 void kv_pass_end(KvCache *cache, const Span *spans, uint32_t count) {
-    for (const Span *span = spans; span < spans + count; span++) {
-        cache->uses[span->sequence].position += span->count;
+    for (const Span *next = spans; next < spans + count;) {
+        const Span span = span_take_branches(&next, spans + count);
+        cache->uses[span.sequence].position += span.count;
     }
     cache->store.clock++;
 }

@@ -5,12 +5,27 @@
 
 #include "kv/kv_cache.h"
 
-/* Consecutive tokens of one sequence. */
+/* Consecutive tokens of one sequence. Several spans of a sequence may follow each other in a pass,
+ * as the branches of a tree in depth-first order. Each overwrites the keys and values from its
+ * position on, so a token meets them in the same slots as it would alone. This needs a model whose
+ * attention ops all store their own, and that has no recurrent state. */
 typedef struct Span {
     uint32_t sequence, position, count;
     uint32_t outputs; /* logits are wanted for this many of the last tokens */
     bool extended;    /* the sequence is longer than the graph's `extended_after` */
 } Span;
+
+/* Returns one span that covers the positions and has the outputs of `**next` and of its further
+ * branches, and moves `*next` past them. */
+static inline Span span_take_branches(const Span **next, const Span *end) {
+    Span all = *(*next)++;
+    for (; *next < end && (*next)->sequence == all.sequence; ++*next) {
+        all.count =
+            (uint32_t)size_max(all.count, (*next)->position + (*next)->count - all.position);
+        all.outputs += (*next)->outputs;
+    }
+    return all;
+}
 
 /* The pool must have kv_cache_pages_wanted pages available. After a failure, which
  * `cache->store.trouble` may explain, every sequence ends where its span starts. */

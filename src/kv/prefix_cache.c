@@ -30,10 +30,6 @@ void prefix_cache_free(PrefixCache *prefixes) {
     *prefixes = (PrefixCache){0};
 }
 
-static bool is_same_owner(CacheOwner a, CacheOwner b) {
-    return a.scope == b.scope && a.private_job == b.private_job;
-}
-
 uint32_t sequence_match(const Sequence *sequence, const int32_t *tokens, uint32_t count,
                         bool extended) {
     const uint64_t most = extended == sequence->extended ? size_min(sequence->length, count) : 0;
@@ -48,7 +44,7 @@ bool sequence_will_offer(const Sequence *sequence, uint32_t count, const PrefixQ
                          uint32_t least) {
     const uint64_t end = size_max(least, sequence->length + 1);
     /* The last token is compared first, since prompts are most alike at their start. */
-    return sequence->cache->can_copy && is_same_owner(sequence->owner, query->owner) &&
+    return sequence->cache->can_copy && cache_owner_equals(sequence->owner, query->owner) &&
            sequence->extended == query->extended && end <= size_min(count, query->count - 1) &&
            sequence->tokens[end - 1] == query->tokens[end - 1] &&
            memcmp(sequence->tokens, query->tokens, end * sizeof *query->tokens) == 0;
@@ -68,7 +64,7 @@ void sequence_take_prefix(Sequence *sequence, PrefixMatch match) {
 }
 
 void sequence_set_owner(Sequence *sequence, CacheOwner owner) {
-    if (!is_same_owner(sequence->owner, owner)) {
+    if (!cache_owner_equals(sequence->owner, owner)) {
         sequence_trim(sequence, 0);
         sequence->owner = owner;
     }
@@ -80,7 +76,7 @@ PrefixMatch prefix_cache_match(const PrefixCache *prefixes, const PrefixQuery *q
     const KvCache *cache = prefixes->cache;
     PrefixMatch best = {0};
     EACH_SEQUENCE(prefixes, sequence) {
-        if (!is_same_owner(sequence->owner, query->owner) ||
+        if (!cache_owner_equals(sequence->owner, query->owner) ||
             (sequence->in_use && !cache->can_copy)) {
             continue;
         }
@@ -102,7 +98,7 @@ uint32_t prefix_cache_branch_point(const PrefixCache *prefixes, const PrefixQuer
     EACH_SEQUENCE(prefixes, sequence) {
         const uint32_t same =
             sequence_match(sequence, query->tokens, query->count, sequence->extended);
-        if (is_same_owner(sequence->owner, query->owner) &&
+        if (cache_owner_equals(sequence->owner, query->owner) &&
             same < size_min(sequence->stable_length, sequence->length)) {
             last = size_max(last, size_round_down(same, CACHE_PAGE_TOKENS));
         }

@@ -15,6 +15,10 @@ typedef struct CacheOwner {
     uint64_t private_job; /* a number unique to a job that shares nothing; otherwise 0 */
 } CacheOwner;
 
+static inline bool cache_owner_equals(CacheOwner a, CacheOwner b) {
+    return a.scope == b.scope && a.private_job == b.private_job;
+}
+
 /* One of the KV cache's sequences, with the tokens that it holds. */
 typedef struct Sequence {
     KvCache *cache;

@@ -1,5 +1,6 @@
 #include "plan/plan.h"
 
+#include "plan/host/copy.h"
 #include "plan/host/search.h"
 #include "plan/host/state.h"
 
@@ -87,12 +88,21 @@ static void place_streamed(const Sizer *sizer, Plan *plan, Footprint *weights) {
     /* Reading neurons also keeps the disk busy, so a longer ring would only take their memory. */
     const uint64_t ring_limit = sizer->neurons.layers > 0 ? 0 : missing / RING_READS_DIVISOR;
     const uint64_t machine = plan->request.machine_bytes;
-    const uint64_t growth = size_min(spare / RING_SHARE_DIVISOR,
+    const uint64_t draft = plan->request.wants_copy ? copy_least_bytes(sizer->graph) : 0;
+    const bool has_copy = draft > 0 && size_add(draft, 2 * ROUNDING_BYTES) <= spare;
+    const uint64_t unclaimed = spare - (has_copy ? draft + 2 * ROUNDING_BYTES : 0);
+    const uint64_t growth = size_min(unclaimed / RING_SHARE_DIVISOR,
                                      machine != 0 ? machine / RING_MACHINE_DIVISOR : SIZE_HUGE);
     weights->ring =
         ring_choose(sizer->slots, size_min(least + growth, size_max(ring_limit, AMPLE_RING_BYTES)));
     const uint64_t room = size_sub(spare, ring_cost(weights->ring) - least + ROUNDING_BYTES);
-    const uint64_t kept = matrices_keep_share(sizer->graph, weights->ring, room, plan->placements);
+    uint64_t kept = 0;
+    if (has_copy) {
+        weights->regions[REGION_COPY] =
+            copy_place_streamed(plan, weights->ring, room - ROUNDING_BYTES, &kept);
+    } else {
+        kept = matrices_keep_share(sizer->graph, weights->ring, room, plan->placements);
+    }
     weights->mapped_bytes = matrices_mapped_bytes(sizer->graph, plan->placements);
     weights->regions[REGION_OWNED] = kept - weights->mapped_bytes;
 }
@@ -136,14 +146,19 @@ static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
         (void)experts_keep_share(plan, &sizer->experts, SIZE_HUGE);
         (void)neurons_keep_hottest(plan, SIZE_HUGE);
     }
+    const Footprint loading =
+        footprint_complete(sizer, &plan->request, choice.shape, FILL_OPENING, weights);
+    matrices_keep_all(sizer->graph, loading.ring, plan->placements);
+    if (plan->request.wants_copy && copy_least_bytes(sizer->graph) > 0) {
+        weights.regions[REGION_COPY] = copy_place_resident(plan, room);
+    }
     add_spare_room(sizer, choice, weights, plan);
-    matrices_keep_all(sizer->graph, plan->memory.ring, plan->placements);
 }
 
 static void choose_layout(const Sizer *sizer, Plan *plan) {
     const PlanRequest *request = &plan->request;
     plan->minimum_bytes = search_minimum_bytes(sizer, request);
-    if (!request->weights_only) {
+    if (!request->weights_only && !request->skips_limits) {
         plan->resident_bytes = search_resident_bytes(sizer, request);
         plan->largest_context = search_largest_context(sizer, request, RESIDENCY_ANY);
         plan->largest_resident_context = search_largest_context(sizer, request, RESIDENCY_FULL);

@@ -43,13 +43,16 @@ typedef struct PlanRequest {
     /* The plan is for an engine that several models share, so memory that is left over does not
      * lengthen a context that cannot spill. */
     bool shares_engine;
+    bool wants_copy;   /* the weights' room also holds a low-bit copy for drafting, if it can */
+    bool skips_limits; /* the plan's least resident budget and longest contexts are not wanted */
 } PlanRequest;
 
-/* The runtime's large uses of memory. The weight store divides the first five among buffers that it
+/* The runtime's large uses of memory. The weight store divides the first six among buffers that it
  * can resize, and the KV cache takes a page at a time. Each of the others is one allocation of
  * exactly the planned size. */
 typedef enum Region {
     REGION_OWNED,        /* resident rows that are not mapped */
+    REGION_COPY,         /* the low-bit copy */
     REGION_EXPERTS,      /* slots for experts that are not mapped */
     REGION_TRANSIT,      /* experts on their way from the disk */
     REGION_NEURONS,      /* slots for neurons that are not mapped */
@@ -63,11 +66,19 @@ typedef enum Region {
     REGION_COUNT
 } Region;
 
+/* What a draft pass multiplies by, in a plan with a low-bit copy. */
+typedef enum DraftRows {
+    DRAFT_ROWS_NONE,   /* the plan has no copy */
+    DRAFT_ROWS_SHARED, /* the matrix itself, which is wholly resident */
+    DRAFT_ROWS_COPIED
+} DraftRows;
+
 /* The placement of a matrix. Its first rows are resident, and the rest are streamed on every pass.
  * A table that is only looked up has all zeros here, since its rows are read when needed. */
 typedef struct Placement {
-    bool mapped;     /* the rows are mapped from the file, rather than copied to owned memory */
-    bool by_columns; /* the resident rows are transposed, so that zero inputs can be skipped */
+    bool mapped;        /* the rows are mapped from the file, rather than copied to owned memory */
+    bool by_columns;    /* the resident rows are transposed, so that zero inputs can be skipped */
+    uint8_t draft_rows; /* a DraftRows */
     uint32_t resident_rows;
     uint32_t rows_per_group; /* the rows in a row group, which fills one slot of the read ring */
 } Placement;
@@ -147,7 +158,12 @@ static inline bool plan_streams_matrices(const Plan *plan) {
  */
 static inline uint64_t plan_owned_weight_bytes(const Plan *plan) {
     const uint64_t *regions = plan->memory.regions;
-    return regions[REGION_OWNED] + regions[REGION_EXPERTS] + regions[REGION_NEURONS];
+    return regions[REGION_OWNED] + regions[REGION_COPY] + regions[REGION_EXPERTS] +
+           regions[REGION_NEURONS];
+}
+
+static inline bool plan_has_copy(const Plan *plan) {
+    return plan->memory.regions[REGION_COPY] > 0;
 }
 
 /* Returns `*request->cotenant`, with this context and batch and the request's KV cache types. */

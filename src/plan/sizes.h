@@ -28,6 +28,11 @@ static inline bool is_held_by_columns(const Graph *graph, const Op *op) {
            cpu_prefers_column_major(&weight->format);
 }
 
+/* The size of a matrix's low-bit copy, in whole pages. */
+static inline uint64_t copy_bytes(const Weight *weight) {
+    return mapped_bytes(0, size_mul(weight->rows, cpu_low_bit_format(&weight->format).bytes));
+}
+
 /* The size of the mapping of a weight that needs no repacking. */
 static inline uint64_t plain_mapped_bytes(const Weight *weight) {
     return mapped_bytes(weight_offset(weight), size_mul(weight->rows, weight->format.bytes));

@@ -176,6 +176,15 @@ static inline int iq4_xs_group_scale(const block_iq4_xs *block, unsigned group) 
     return (low | high << 4) - 32;
 }
 
+/* The inverse of q4_k_groups. */
+static inline void q4_k_pack_groups(const int8_t scales[8], const int8_t mins[8],
+                                    uint8_t groups[12]) {
+    const uint32_t last_scales = load_u32(scales + 4), last_mins = load_u32(mins + 4);
+    store_u32(groups, load_u32(scales) | (last_scales & 0x30303030) << 2);
+    store_u32(groups + 4, load_u32(mins) | (last_mins & 0x30303030) << 2);
+    store_u32(groups + 8, (last_scales & 0x0F0F0F0F) | (last_mins & 0x0F0F0F0F) << 4);
+}
+
 /* Unpacks the 6-bit scales and minimums of the eight groups of a Q4_K or Q5_K block. */
 static inline void q4_k_groups(const uint8_t groups[12], uint8_t scales[8], uint8_t mins[8]) {
     const uint32_t first_scales = load_u32(groups);

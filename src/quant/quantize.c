@@ -391,11 +391,7 @@ static bool quantize_nibble_runs(const float *values, block_q4_k *head, uint8_t 
     }
     store_u16(head->scale, result.scale);
     store_u16(head->min_scale, result.min_scale);
-    for (size_t i = 0; i < 4; i++) {
-        head->groups[i] = (uint8_t)(result.scales[i] | result.scales[i + 4] >> 4 << 6);
-        head->groups[i + 4] = (uint8_t)(result.mins[i] | result.mins[i + 4] >> 4 << 6);
-        head->groups[i + 8] = (uint8_t)((result.scales[i + 4] & 15) | result.mins[i + 4] << 4);
-    }
+    q4_k_pack_groups(result.scales, result.mins, head->groups);
     for (size_t run = 0; run < 8; run++) {
         put_field(result.codes + 32 * run, 0, 4, run % 2 * 4, nibbles + run / 2 * 32);
         if (high) {

@@ -24,6 +24,7 @@ typedef struct Pass {
     const TokenBatch *batch;
     uint32_t tokens, outputs; /* the rows of the batch, and those whose logits are wanted */
     const Op *prepared;       /* the matmul whose input the shared scratch holds, or NULL */
+    RowFormat prepared_for;   /* the format of that matmul's rows */
     bool attended;            /* the next matmul projects the result of attention */
     FusedOps fused;           /* the ops that the next matmul runs as it prepares its input */
     PageStream pages;
@@ -54,15 +55,22 @@ static float *input_row(const OpCall *call, size_t input, size_t row) {
     return call->in[input] != NULL ? call->in[input] + row * call->in_width[input] : NULL;
 }
 
+/* The position of token `index` of a span, which is row `row` of the batch. */
+static uint32_t token_position(const TokenBatch *batch, const Span *span, uint32_t index,
+                               uint32_t row) {
+    return batch->tree != NULL ? batch->tree[row].position : span->position + index;
+}
+
 static uint32_t table_row(const Pass *pass, const Op *op, uint32_t token) {
     if (op->input == GRAPH_INPUT_TOKENS) {
         return (uint32_t)pass->batch->tokens[token];
     }
     const Span *span = pass->batch->spans;
-    for (; token >= span->count; span++) {
-        token -= span->count;
+    uint32_t index = token;
+    for (; index >= span->count; span++) {
+        index -= span->count;
     }
-    return span->position + token + op->embed.position_offset;
+    return token_position(pass->batch, span, index, token) + op->embed.position_offset;
 }
 
 /* Looks up each token's row of an embedding table. A row that is not resident is read now. */
@@ -80,20 +88,19 @@ static snug_status run_embed(const Pass *pass, const OpCall *call, snug_error *e
     return SNUG_OK;
 }
 
-static bool input_is_prepared(const Pass *pass, const Op *op, const MatmulInput *input) {
+static bool input_is_prepared(const Pass *pass, const Op *op, const RowFormat *format,
+                              const MatmulInput *input) {
     if (pass->prepared == NULL || pass->prepared->in[0] != op->in[0]) {
         return false;
     }
     const MatrixId earlier = pass->prepared->matmul.matrix;
-    const Weight *matrices = pass->graph->matrices;
     return pass->runtime->weights.matrices[earlier].column_order == input->column_order &&
-           cpu_matmul_shares_input(pass->runtime->cpu.kernels, &matrices[earlier].format,
-                                   &matrices[op->matmul.matrix].format);
+           cpu_matmul_shares_input(pass->runtime->cpu.kernels, &pass->prepared_for, format);
 }
 
 /* Multiplies the prepared input by the whole matrix, one group of rows at a time. */
 static snug_status multiply_groups(WeightStore *store, const OpCall *call, const MatmulInput *input,
-                                   snug_error *error) {
+                                   bool writes_copy, snug_error *error) {
     const Weight *weight = &store->graph->matrices[op_matrix(call->op)];
     const float *gates = call->in[1];
     const bool gated = gates != NULL && input->tokens <= MAX_GATED_TOKENS;
@@ -109,8 +116,14 @@ static snug_status multiply_groups(WeightStore *store, const OpCall *call, const
             cpu_matmul(&call->cpu, &weight->format, input, scan.rows, scan.count,
                        call->out + scan.first, weight->rows);
         }
+        if (writes_copy) {
+            cpu_requantize(&call->cpu, &weight->format, scan.rows, scan.count,
+                           weight_store_copy(store, scan.matrix)->data +
+                               scan.first * cpu_low_bit_format(&weight->format).bytes);
+        }
         weight_store_release_rows(store, &scan);
     }
+    store->matrices[op_matrix(call->op)].is_copied |= writes_copy;
     return SNUG_OK;
 }
 
@@ -123,12 +136,24 @@ static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error)
                                .tokens = call->rows,
                                .column_order = runtime->weights.matrices[id].column_order};
     const bool needs_input = !placement->by_columns || placement->resident_rows < weight->rows;
-    if (pass->fused.count > 0 || (needs_input && !input_is_prepared(pass, call->op, &input))) {
-        cpu_matmul_produce(&call->cpu, &weight->format, &input, fusion_run, &pass->fused);
+    const bool has_copy = placement->draft_rows == DRAFT_ROWS_COPIED;
+    const bool reads_copy = has_copy && pass->batch->copy == COPY_READ;
+    const RowFormat format = reads_copy ? cpu_low_bit_format(&weight->format) : weight->format;
+    if (pass->fused.count > 0 ||
+        (needs_input && !input_is_prepared(pass, call->op, &format, &input))) {
+        cpu_matmul_produce(&call->cpu, &format, &input, fusion_run, &pass->fused);
         pass->fused.count = 0;
         pass->prepared = call->op;
+        pass->prepared_for = format;
     }
-    TRY(multiply_groups(&runtime->weights, call, &input, error));
+    if (reads_copy) {
+        cpu_matmul(&call->cpu, &format, &input, weight_store_copy(&runtime->weights, id)->data,
+                   weight->rows, call->out, weight->rows);
+    } else {
+        const bool writes_copy =
+            has_copy && pass->batch->copy == COPY_WRITE && !runtime->weights.matrices[id].is_copied;
+        TRY(multiply_groups(&runtime->weights, call, &input, writes_copy, error));
+    }
     if (call->vectors[0] != NULL) {
         cpu_scale_and_bias(&call->cpu, call->vectors[0], NULL, call->out, call->rows, weight->rows);
     }
@@ -157,14 +182,16 @@ static void run_angles(const TokenBatch *batch, const OpCall *call) {
     const AnglesOp *angles = &call->op->angles;
     const size_t pairs = call->width / 2;
     float *out = call->out;
+    uint32_t row = 0;
     for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         const RopeFrequencies *rope = span->extended ? &angles->extended : &angles->usual;
         const float *divisors = call->vectors[span->extended];
         for (uint32_t token = 0; token < span->count; token++, out += 2 * pairs) {
+            const uint32_t position = token_position(batch, span, token, row++);
             for (size_t i = 0; i < pairs; i++) {
                 /* The training code works in f32, and its rounding matters at long positions. */
                 const float radians = rope->radians[i] / (divisors != NULL ? divisors[i] : 1);
-                const float angle = (float)(span->position + token) * radians;
+                const float angle = (float)position * radians;
                 out[i] = cosf(angle) * rope->magnitude;
                 out[pairs + i] = sinf(angle) * rope->magnitude;
             }
@@ -173,8 +200,11 @@ static void run_angles(const TokenBatch *batch, const OpCall *call) {
 }
 
 /* The op's inputs from `row` on. */
-static AttentionInput attention_input(const OpCall *call, const AttentionSpan *spans, size_t row) {
+static AttentionInput attention_input(const Pass *pass, const OpCall *call,
+                                      const AttentionSpan *spans, size_t row) {
+    const TreeRow *tree = pass->batch->tree;
     return (AttentionInput){.spans = spans,
+                            .tree = tree != NULL ? tree + row : NULL,
                             .queries = input_row(call, 0, row),
                             .keys = input_row(call, 1, row),
                             .values = input_row(call, 2, row),
@@ -183,7 +213,7 @@ static AttentionInput attention_input(const OpCall *call, const AttentionSpan *s
 
 /* Attends for a span that has pages on the disk, as they arrive. */
 static void attend_in_parts(Pass *pass, const OpCall *call, LayerScan *scan, size_t row) {
-    AttentionInput input = attention_input(call, &scan->span, row);
+    AttentionInput input = attention_input(pass, call, &scan->span, row);
     input.span_count = 1;
     while (page_stream_acquire(&pass->pages, scan)) {
         cpu_attend_part(&call->cpu, &call->op->attention, &input, scan->first_segment,
@@ -200,13 +230,16 @@ static void run_attention(Pass *pass, const OpCall *call) {
     size_t row = 0;
     for (uint32_t next = 0; next < pass->batch->span_count;) {
         AttentionSpan spans[SPANS_AT_ONCE];
-        AttentionInput input = attention_input(call, spans, row);
+        AttentionInput input = attention_input(pass, call, spans, row);
         float *out = call->out + row * call->width;
         for (bool is_cut = false;
              !is_cut && next < pass->batch->span_count && input.span_count < SPANS_AT_ONCE;) {
-            LayerScan scan = page_stream_scan(&pass->pages, call->op, &pass->batch->spans[next++]);
-            is_cut = scan.has_spilled;
-            if (is_cut) {
+            const Span *span = &pass->batch->spans[next++];
+            LayerScan scan = page_stream_scan(&pass->pages, call->op, span);
+            /* A further branch overwrites what this one attends to. */
+            is_cut = scan.has_spilled ||
+                     (next < pass->batch->span_count && span[1].sequence == span->sequence);
+            if (scan.has_spilled) {
                 attend_in_parts(pass, call, &scan, row);
             } else if (scan.span.tokens > 0) {
                 spans[input.span_count++] = scan.span;
@@ -495,6 +528,9 @@ static snug_status run_op_whole(Pass *pass, uint32_t index, EarlyRoute *route, s
         if (!weight_store_was_shed(&runtime->weights) || !reads_weights(pass->graph, op)) {
             return SNUG_OK;
         }
+        if (pass->batch->copy == COPY_READ) {
+            return SNUG_OK;
+        }
         TRY(runtime->reload_weights(runtime->user, error));
         weight_store_begin_pass(&runtime->weights, index, pass->pages.op_count);
         pass->prepared = NULL;
@@ -505,7 +541,11 @@ static snug_status run_op_whole(Pass *pass, uint32_t index, EarlyRoute *route, s
 
 static snug_status run_ops(Pass *pass, uint32_t op_count, snug_error *error) {
     const PassWatcher *watcher = pass->runtime->watcher;
-    weight_store_begin_pass(&pass->runtime->weights, 0, op_count);
+    if (pass->batch->copy != COPY_READ) {
+        weight_store_begin_pass(&pass->runtime->weights, 0, op_count);
+    } else if (!weight_store_has_copy(&pass->runtime->weights)) {
+        return SNUG_OK; /* the KV cache has just taken the copy's room */
+    }
     EarlyRoute route = next_early_route(pass, 0);
     for (uint32_t i = 0; i < op_count; i++) {
         const Op *op = &pass->graph->ops[i];

@@ -8,11 +8,21 @@
 
 typedef struct Devices Devices;
 
+typedef enum CopyUse {
+    COPY_UNUSED,
+    COPY_WRITE, /* the pass also writes what the low-bit copy lacks, from the rows that it reads */
+    /* A draft pass. Its logits mean nothing unless weight_store_has_copy holds afterwards. */
+    COPY_READ
+} CopyUse;
+
 /* The input of a pass: at most the plan's `batch` tokens, and at most its `output_rows` outputs. */
 typedef struct TokenBatch {
     const int32_t *tokens; /* those of each span in turn, all inside the vocabulary */
     const Span *spans;
     uint32_t span_count;
+    /* Only a runtime without devices and ranks takes the next two. */
+    CopyUse copy;
+    const TreeRow *tree; /* one for each token; or NULL */
 } TokenBatch;
 
 /* The other ranks of a cluster, as a runtime sees them. cluster/relay.c implements this. */

@@ -11,11 +11,6 @@
 /* The limit on biases and penalties: far above any real use, yet no sum of them overflows. */
 #define MAX_ADJUSTMENT 1e6F
 
-typedef struct Candidate {
-    float logit;
-    int32_t id;
-} Candidate;
-
 uint64_t sampler_scratch_bytes(uint32_t vocabulary) {
     return (uint64_t)vocabulary * sizeof(Candidate);
 }
@@ -73,7 +68,7 @@ snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabu
 }
 
 Sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch) {
-    return (Sampler){*settings, vocabulary, scratch, settings->seed};
+    return (Sampler){*settings, vocabulary, scratch};
 }
 
 bool sampler_adjusts(const Sampler *sampler) {
@@ -95,14 +90,6 @@ void sampler_adjust(const Sampler *sampler, const float *logits, const int32_t *
     for (size_t i = 0; i < settings->bias_count; i++) {
         out[settings->biases[i].token] += settings->biases[i].bias;
     }
-}
-
-/* The next random number in [0, 1), from SplitMix64. */
-static double draw(Sampler *sampler) {
-    uint64_t bits = sampler->random_state += UINT64_C(0x9e3779b97f4a7c15);
-    bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-    bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
 static bool is_worse(Candidate a, Candidate b) {
@@ -183,24 +170,24 @@ static size_t keep_from(Candidate *all, size_t count, double lowest_logit) {
     return kept;
 }
 
-static double weight_of(Candidate item, double best, double temperature) {
-    return expf((float)fmax((item.logit - best) / temperature, -FLT_MAX));
+static double weight_of(Candidate item, double best) {
+    return expf((float)fmax(item.logit - best, -FLT_MAX));
 }
 
-static double total_weight(const Candidate *all, size_t count, double best, double temperature) {
+static double total_weight(const Candidate *all, size_t count, double best) {
     double total = 0;
     for (size_t i = 0; i < count; i++) {
-        total += weight_of(all[i], best, temperature);
+        total += weight_of(all[i], best);
     }
     return total;
 }
 
 /* Top-p: keeps the fewest top candidates whose weights, exp(logit - best), reach `needed`. */
 static size_t keep_weight(Candidate *all, size_t count, double best, double needed) {
-    double left = total_weight(all, count, best, 1);
+    double left = total_weight(all, count, best);
     make_heap(all, count);
     while (count > 1) {
-        left -= weight_of(all[0], best, 1);
+        left -= weight_of(all[0], best);
         if (left < needed) {
             break;
         }
@@ -215,37 +202,78 @@ static size_t keep_likely(const snug_generate_options *settings, Candidate *all,
     if (settings->top_p >= 1) {
         return keep_from(all, count, best + log((double)settings->min_p));
     }
-    const double total = total_weight(all, count, best, 1);
+    const double total = total_weight(all, count, best);
     /* Candidates with less weight than this are outside the top p even when added together. */
     const double negligible = fmin(1, (1 - settings->top_p) * total / (double)count);
     count = keep_from(all, count, best + log(fmax(settings->min_p, negligible)));
     return keep_weight(all, count, best, settings->top_p * total);
 }
 
-int32_t sampler_pick(Sampler *sampler, const float *logits, const int32_t *history,
-                     size_t history_count) {
+/* Output number `index` of SplitMix64. */
+static uint64_t random_bits(uint64_t seed, uint64_t index) {
+    uint64_t bits = seed + (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
+    bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+    return bits ^ bits >> 31;
+}
+
+/* Gumbel noise from the uniform number 1 − bits / 2^64. */
+static double gumbel_noise(uint64_t bits) {
+    return -log(-log1p(-((double)(bits >> 12) + 0.5) * 0x1p-52));
+}
+
+/* An upper bound on gumbel_noise, which spares most tokens its two logarithms. */
+static double most_noise(uint64_t bits) {
+    return (__builtin_clzll(bits | 1) + 1) * 0.7;
+}
+
+/* Keeps `ranked`, which has `count` of at most `most` items, in order. Returns the new count. */
+static uint32_t rank_insert(Candidate *ranked, uint32_t count, uint32_t most, Candidate item) {
+    uint32_t at = count;
+    for (; at > 0 && is_worse(ranked[at - 1], item); at--) {
+        if (at < most) {
+            ranked[at] = ranked[at - 1];
+        }
+    }
+    if (at < most) {
+        ranked[at] = item;
+    }
+    return count + (count < most);
+}
+
+uint32_t sampler_rank(const Sampler *sampler, const float *logits, const int32_t *history,
+                      size_t history_count, Candidate *ranked, uint32_t most) {
     const snug_generate_options *settings = &sampler->settings;
+    const double temperature = settings->temperature;
     Candidate *all = sampler->scratch;
-    const size_t k = settings->temperature == 0 ? 1 : (size_t)settings->top_k;
+    const size_t k = temperature == 0 ? most : (size_t)settings->top_k;
     size_t count = k > 0 ? size_min(k, sampler->vocabulary) : sampler->vocabulary;
     logits = penalise(sampler, logits, history, history_count);
     count = keep_top_k(all, count, logits, sampler->vocabulary);
-    Candidate best = {-INFINITY, -1};
+    float best = -INFINITY;
     for (size_t i = 0; i < count; i++) {
-        if (all[i].logit > best.logit) {
-            best = all[i];
+        best = all[i].logit > best ? all[i].logit : best;
+    }
+    if (best == -INFINITY) {
+        return 0;
+    }
+    count = temperature > 0 ? keep_likely(settings, all, count, best) : count;
+    /* Scores are relative to the best logit and in units of the temperature, so that no extreme of
+     * either rounds the noise away. */
+    const double unit = temperature > 0 ? temperature : 1;
+    const uint64_t seed = random_bits(random_bits(settings->seed, 0), history_count);
+    uint32_t found = 0;
+    for (size_t i = 0; i < count; i++) {
+        const double score = ((double)all[i].logit - best) / unit;
+        const uint64_t bits = random_bits(seed, (uint64_t)all[i].id);
+        if (score > -FLT_MAX &&
+            (found < most || score + most_noise(bits) >= ranked[most - 1].logit)) {
+            const double noisy = temperature > 0 ? score + gumbel_noise(bits) : score;
+            found = rank_insert(ranked, found, most, (Candidate){(float)noisy, all[i].id});
         }
     }
-    if (best.id < 0 || settings->temperature == 0) {
-        return best.id;
+    for (uint32_t i = 0; i < found; i++) {
+        ranked[i].logit = (float)fmax(fmin(ranked[i].logit * unit, FLT_MAX), -FLT_MAX);
     }
-    count = keep_likely(settings, all, count, best.logit);
-    double left = draw(sampler) * total_weight(all, count, best.logit, settings->temperature);
-    for (size_t i = 0; i < count; i++) {
-        left -= weight_of(all[i], best.logit, settings->temperature);
-        if (left < 0) {
-            return all[i].id;
-        }
-    }
-    return best.id;
+    return found;
 }

@@ -81,7 +81,11 @@ static void write_shared(JsonWriter *out, const snug_plan *plan, PlanDetail deta
     WRITE_COUNT(out, info, threads);
     WRITE_STRING(out, info, kernels);
     WRITE_COUNT(out, info, streamed_bytes_per_token);
+    WRITE_STRING(out, info, drafter);
     if (detail == PLAN_JSON_FULL) {
+        WRITE_COUNT(out, info, draft_tokens);
+        WRITE_COUNT(out, info, draft_bytes);
+        WRITE_STRING(out, info, draft_note);
         WRITE_COUNT(out, info, neuron_count);
         WRITE_COUNT(out, info, neurons_on_devices);
         WRITE_COUNT(out, info, neurons_in_memory);

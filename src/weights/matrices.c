@@ -4,6 +4,7 @@
 
 #include "base/size.h"
 #include "os/file.h"
+#include "plan/sizes.h"
 #include "weights/rows.h"
 
 /* Resident rows are delivered between the streamed groups in multiples of this. */
@@ -27,6 +28,10 @@ void matrices_shrink(WeightStore *store, bool was_shed) {
             is_lost ? 0 : (uint32_t)size_min(matrix->loaded_rows, placement->resident_rows);
         row_buffer_evict(&store->buffers[id],
                          matrix->loaded_rows * store->graph->matrices[id].format.bytes);
+        if (was_shed || placement->draft_rows != DRAFT_ROWS_COPIED) {
+            matrix->is_copied = false;
+            row_buffer_shrink(weight_store_copy(store, (MatrixId)id), 0);
+        }
     }
 }
 
@@ -37,6 +42,12 @@ snug_status matrices_grow(WeightStore *store, snug_error *error) {
         if (!store->plan->placements[id].mapped) {
             TRY(row_buffer_grow(buffer, store->ledger, planned_bytes(store, id), REGION_OWNED,
                                 error));
+        }
+    }
+    for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
+        if (store->plan->placements[id].draft_rows == DRAFT_ROWS_COPIED) {
+            TRY(row_buffer_grow(weight_store_copy(store, (MatrixId)id), store->ledger,
+                                copy_bytes(&store->graph->matrices[id]), REGION_COPY, error));
         }
     }
     return SNUG_OK;
@@ -196,6 +207,19 @@ void weight_store_release_rows(WeightStore *store, MatrixScan *scan) {
         ring_pop(&store->stream);
         read_ahead(store);
     }
+}
+
+bool weight_store_has_copy(const WeightStore *store) {
+    if (store->plan == NULL || !plan_has_copy(store->plan) || weight_store_was_shed(store)) {
+        return false;
+    }
+    for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
+        if (store->plan->placements[id].draft_rows == DRAFT_ROWS_COPIED &&
+            !store->matrices[id].is_copied) {
+            return false;
+        }
+    }
+    return true;
 }
 
 void weight_store_prefetch_row(const WeightStore *store, MatrixId table, uint32_t row) {

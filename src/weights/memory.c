@@ -5,12 +5,12 @@
 
 static snug_status explain_refusal(Region region, uint64_t bytes, snug_error *error) {
     static const char *const names[REGION_COUNT] = {
-        [REGION_OWNED] = "the weights",         [REGION_VECTORS] = "the norms and biases",
-        [REGION_STAGING] = "reading rows",      [REGION_CACHE] = "the cache",
-        [REGION_ACTIVATIONS] = "activations",   [REGION_SHARED_SCRATCH] = "the kernels",
-        [REGION_EXPERTS] = "the experts",       [REGION_TRANSIT] = "reading weights",
-        [REGION_NEURONS] = "the neurons",       [REGION_NEURON_READS] = "reading neurons",
-        [REGION_THREAD_SCRATCH] = "the threads"};
+        [REGION_OWNED] = "the weights",          [REGION_VECTORS] = "the norms and biases",
+        [REGION_STAGING] = "reading rows",       [REGION_CACHE] = "the cache",
+        [REGION_ACTIVATIONS] = "activations",    [REGION_SHARED_SCRATCH] = "the kernels",
+        [REGION_EXPERTS] = "the experts",        [REGION_TRANSIT] = "reading weights",
+        [REGION_NEURONS] = "the neurons",        [REGION_NEURON_READS] = "reading neurons",
+        [REGION_THREAD_SCRATCH] = "the threads", [REGION_COPY] = "the 4-bit copy"};
     return FAIL(error, SNUG_NO_FIT,
                 "the system refused %s for %s. Free some memory, or lower --mem",
                 size_format(bytes).text, names[region]);

@@ -24,6 +24,7 @@
 
 typedef struct ResidentMatrix {
     uint32_t loaded_rows;         /* how many rows of the matrix's buffer hold weights */
+    bool is_copied;               /* its low-bit copy has been written */
     const uint32_t *column_order; /* for a GPTQ matrix with reordered columns; otherwise NULL */
 } ResidentMatrix;
 
@@ -81,7 +82,7 @@ typedef struct WeightStore {
     uint8_t *staging; /* REGION_STAGING, which the executor may use between calls */
     uint64_t staging_bytes;
 
-    RowBuffer *buffers; /* one for each matrix, followed by those of the layers */
+    RowBuffer *buffers; /* one for each matrix, then for each matrix's copy, then the layers' */
     uint32_t buffer_count;
 
     ResidentMatrix *matrices;
@@ -150,6 +151,14 @@ typedef struct MatrixScan {
 
 snug_status weight_store_acquire_rows(WeightStore *store, MatrixScan *scan, snug_error *error);
 void weight_store_release_rows(WeightStore *store, MatrixScan *scan);
+
+/* A resize only makes room for a matrix's low-bit copy, and a later pass writes it. */
+static inline RowBuffer *weight_store_copy(const WeightStore *store, MatrixId id) {
+    return &store->buffers[store->graph->matrix_count + (uint32_t)id];
+}
+
+/* Whether the plan has a low-bit copy, and all of it is written. */
+bool weight_store_has_copy(const WeightStore *store);
 
 /* An embedding table need not be resident, since a token uses only one of its rows. Prefetching
  * lets the disk start on a row. An acquired row is valid until the next call on the store. */

@@ -67,7 +67,7 @@ static void run_attention(const Trial *test, uint8_t *copy) {
     for (uint32_t i = 0; i < test->span.page_count; i++) {
         test->pages[i] = copy + i * (test->bytes / test->span.page_count);
     }
-    const AttentionInput input = {&test->span, 1, test->in, test->in, test->in, NULL};
+    const AttentionInput input = {&test->span, 1, test->in, test->in, test->in, NULL, NULL};
     cpu_attend(&test->cpu, &test->attention, &input, test->out);
 }
 

@@ -35,7 +35,7 @@ static void expect_shares(snug_generate_options settings, const double weights[T
     }
     assert_int_equal(start(&made, settings), SNUG_OK);
     for (int i = 0; i < DRAWS; i++) {
-        counts[sampler_pick(&made.sampler, logits, NULL, 0)]++;
+        counts[sampler_pick(&made.sampler, logits, NULL, (size_t)i)]++;
     }
     for (int i = 0; i < TOKENS; i++) {
         const double share = weights[i] / total;
@@ -152,7 +152,8 @@ static uint64_t fingerprint(uint64_t seed) {
     uint64_t picks = 0;
     assert_int_equal(start(&made, settings), SNUG_OK);
     for (int i = 0; i < 20; i++) {
-        picks = picks * TOKENS + (uint64_t)sampler_pick(&made.sampler, (float[TOKENS]){0}, NULL, 0);
+        picks = picks * TOKENS +
+                (uint64_t)sampler_pick(&made.sampler, (float[TOKENS]){0}, NULL, (size_t)i);
     }
     return picks;
 }

@@ -32,6 +32,7 @@ typedef struct AttentionArgs {
     const AttentionOp *attention;
     const AttentionSpan *span;
     const float *queries, *keys, *values, *sinks;
+    const TreeRow *tree;
     float *out;
     uint32_t group;              /* query heads per KV head */
     uint32_t block_rows, blocks; /* queries per tile, and tiles per KV head */
@@ -224,7 +225,8 @@ static void query_tile_load(const AttentionArgs *args, uint32_t task, uint32_t t
         const float step = args->kernel->load_query(args->queries + tile->heads[i] * size,
                                                     attention->scale, size, queries + i * size);
         tile->rows[i] = (QueryRow){window_start(attention, position), position,
-                                   attention->slopes ? attention->slopes[head] : 0, step};
+                                   attention->slopes ? attention->slopes[head] : 0, step,
+                                   args->tree ? args->tree + row / args->group : NULL};
     }
 }
 
@@ -400,6 +402,7 @@ static void attend_within(const CpuBackend *cpu, const AttentionOp *attention,
                             .keys = input->keys ? input->keys + row * kv_width : NULL,
                             .values = input->keys ? input->values + row * kv_width : NULL,
                             .sinks = input->sinks,
+                            .tree = input->tree ? input->tree + row : NULL,
                             .group = attention->heads / attention->kv_heads,
                             .key_bytes = plane_bytes(attention, span->types.key),
                             .first_segment = (uint32_t)size_max(first, own_first),

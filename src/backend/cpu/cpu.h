@@ -72,6 +72,15 @@ bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, cons
 void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                 const void *rows, uint32_t count, float *out, uint64_t out_stride);
 
+/* The format of a low-bit copy of rows whose length is a multiple of 32. */
+static inline RowFormat cpu_low_bit_format(const RowFormat *format) {
+    return row_format_of(format->columns % 256 == 0 ? TYPE_Q4_K : TYPE_Q4_1, format->columns);
+}
+
+/* Writes `count` rows to `out` in cpu_low_bit_format. The result is finite whatever they hold. */
+void cpu_requantize(const CpuBackend *cpu, const RowFormat *format, const uint8_t *rows,
+                    uint32_t count, uint8_t *out);
+
 /* ---- Products that exploit the activation sparsity of a ReLU ---- */
 
 /* Returns whether a matrix that follows a ReLU is faster in column-major order, where a zero input
@@ -230,6 +239,16 @@ typedef struct AttentionSpan {
     CacheTypes types;
 } AttentionSpan;
 
+#define TREE_MAX_SLOTS 128
+
+/* A drafter keeps all branches of a tree of guesses in one sequence, each token in the next free
+ * slot. This gives such a token its true position, and hides the other branches from it. */
+typedef struct TreeRow {
+    uint32_t position;
+    uint32_t first_slot;
+    uint64_t hidden[TREE_MAX_SLOTS / 64]; /* bit i stands for slot `first_slot` + i */
+} TreeRow;
+
 /* Queries, keys and values are [tokens][heads][head_size], span after span. Each span belongs to a
  * different sequence. */
 typedef struct AttentionInput {
@@ -239,7 +258,8 @@ typedef struct AttentionInput {
     /* Keys and values are NULL if the KV cache already has the tokens. Both must be finite as f16,
      * as a masked value is still multiplied by 0. The one exception is a key that is all NaN. */
     const float *keys, *values;
-    const float *sinks; /* [heads] attention sink logits; or NULL */
+    const float *sinks;  /* [heads] attention sink logits; or NULL */
+    const TreeRow *tree; /* [tokens]; or NULL */
 } AttentionInput;
 
 /* Returns the bytes of one page of the KV cache, which are a multiple of 64. */

@@ -89,7 +89,8 @@ typedef struct CachePlane {
 typedef struct QueryRow {
     uint32_t first, position;
     float slope;
-    float step; /* what AttentionKernel.load_query returned */
+    float step;          /* what AttentionKernel.load_query returned */
+    const TreeRow *tree; /* the slots that the query must not see; or NULL */
 } QueryRow;
 
 /* One query's online softmax: the running maximum score and the sum of exp(score − maximum). The
@@ -184,6 +185,9 @@ struct CpuKernels {
      * `first` is a multiple of PANEL_COLUMNS, and so is `columns` unless the range ends the row. */
     void (*add_rows)(const RowList *rows, const float *factors, uint32_t first, uint32_t columns,
                      float *out);
+
+    /* Rounds a row to `type`, which cpu_low_bit_format has chosen. */
+    void (*requantize)(const RowFormat *format, const uint8_t *row, WeightType type, uint8_t *out);
 
     const AttentionKernel *(*attention)(CacheTypes types, uint32_t head_size);
 

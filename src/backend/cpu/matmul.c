@@ -394,3 +394,30 @@ void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInpu
         run_panels(&product);
     }
 }
+
+/* ---- Low-bit copies ---- */
+
+typedef struct RequantizeArgs {
+    const CpuKernels *kernels;
+    const RowFormat *format;
+    RowFormat low_bit;
+    const uint8_t *rows;
+    uint8_t *out;
+} RequantizeArgs;
+
+static void requantize_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    (void)thread;
+    const RequantizeArgs *args = argument;
+    for (uint64_t row = first; row < end; row++) {
+        args->kernels->requantize(args->format, args->rows + row * args->format->bytes,
+                                  args->low_bit.type, args->out + row * args->low_bit.bytes);
+    }
+}
+
+void cpu_requantize(const CpuBackend *cpu, const RowFormat *format, const uint8_t *rows,
+                    uint32_t count, uint8_t *out) {
+    RequantizeArgs args = {cpu->kernels, format, cpu_low_bit_format(format), rows, out};
+    /* Threads take distant ranges, so that each faults in huge pages of its own. */
+    const uint64_t tasks = 2 * (uint64_t)pool_threads(cpu->pool);
+    cpu_run_ranges(cpu->pool, count, size_div_up(count, tasks), requantize_task, &args);
+}

@@ -242,14 +242,14 @@ static snug_status check_combination(const CliOptions *options, snug_error *erro
     return SNUG_OK;
 }
 
-/* Caps the batch at -ub, clears a negative draft length, and unescapes the texts if -e is set. */
+/* Caps the batch at -ub, turns --draft 0 into a drafter, and unescapes the texts if -e is set. */
 static void normalise(CliOptions *options) {
     if (options->micro_batch &&
         (!options->plan.batch || options->micro_batch < options->plan.batch)) {
         options->plan.batch = options->micro_batch;
     }
-    if (options->draft_tokens < 0) {
-        options->draft_tokens = 0; /* with a draft model, 0 selects the library's default */
+    if (options->draft_tokens == 0) {
+        options->plan.drafter = "none";
     }
     if (options->escape && options->prompt) {
         unescape((char *)options->prompt);

@@ -138,6 +138,29 @@ static void print_neurons(const snug_plan_info *plan) {
     }
 }
 
+static void print_drafter(const snug_plan_info *plan) {
+    static const struct {
+        const char *name, *source;
+    } drafters[] = {{"suffix", "matches in earlier text"},
+                    {"copy", "a 4-bit copy of the model"},
+                    {"model", "the draft model"}};
+    const char *source = NULL;
+    for (size_t i = 0; i < COUNT_OF(drafters); i++) {
+        source = strcmp(drafters[i].name, plan->drafter) == 0 ? drafters[i].source : source;
+    }
+    if (source == NULL) {
+        terminal_row("Drafter", "none");
+    } else {
+        terminal_row("Drafter", "%s%s%s, up to %u guesses a pass", source,
+                     plan->draft_bytes > 0 ? " in " : "",
+                     plan->draft_bytes > 0 ? figure_bytes(plan->draft_bytes).text : "",
+                     plan->draft_tokens);
+    }
+    if (plan->draft_note) {
+        terminal_row("", "%s", plan->draft_note);
+    }
+}
+
 static void print_depths(const Forecast *forecast) {
     static const char *const names[DEPTH_COUNT] = {"empty", "middling", "full"};
     printf("%-10s%10s%11s%11s%19s%s\n", "Context", "tokens", "weights", "cache",
@@ -282,6 +305,7 @@ void plan_print(const Cli *cli, const Forecast *forecast) {
     } else {
         terminal_row("Streamed", "nothing");
     }
+    print_drafter(plan);
     print_spill(cli, forecast);
     print_limits(plan);
     if (plan->fits && !plan->fits_this_machine) {

@@ -90,7 +90,7 @@ snug_plan_options setup_plan_options(Cli *cli) {
     snug_plan_options options = flags->plan;
     options.memory_bytes = flags->memory_bytes;
     options.threads = options_threads(flags);
-    options.draft_tokens = (uint32_t)flags->draft_tokens;
+    options.draft_tokens = flags->draft_tokens > 0 ? (uint32_t)flags->draft_tokens : 0;
     options.draft_model = cli->draft_model;
     const bool names_cpu = same_caseless(options.devices, "cpu");
     options.devices = names_cpu || flags->device_layers == 0 ? "none" : options.devices;

@@ -136,6 +136,9 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 }
 
 void admission_release(snug_job *job) {
+    if (job->session->speculator != NULL) {
+        speculator_remember(job->session->speculator, job);
+    }
     prefix_cache_release(session_prefixes(job->session), job->sequence);
     job->sequence = NULL;
     session_resume_jobs(job->session);
@@ -208,8 +211,9 @@ void admission_grant_pages(snug_session *session) {
 
 static bool is_short_of_pages(const KvCache *cache, const Span *spans, uint32_t count) {
     uint32_t wanted = 0;
-    for (const Span *span = spans; span < spans + count; span++) {
-        wanted += kv_cache_pages_wanted(cache, span->sequence, span->position + span->count);
+    for (const Span *next = spans; next < spans + count;) {
+        const Span span = span_take_branches(&next, spans + count);
+        wanted += kv_cache_pages_wanted(cache, span.sequence, span.position + span.count);
     }
     return wanted > kv_cache_pool(cache)->available;
 }

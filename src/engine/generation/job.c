@@ -6,11 +6,11 @@
 #include "runtime/runtime.h"
 #include "sampling/sampling_settings.h"
 
+#include <math.h>
+#include <string.h>
+
 /* Covers the session's own struct, its thread pool and the rounding of small allocations. */
 #define SESSION_STRUCT_BYTES (128 * KIB)
-/* A recurrent model evaluates accepted draft tokens again after a rejection. No new draft is made
- * while a job has more than this many tokens that are not evaluated. */
-#define MOST_TOKENS_BEHIND 8
 
 enum { TURN_SNAPSHOT, OPENING_SNAPSHOT };
 
@@ -132,62 +132,43 @@ bool job_report_prefill(snug_job *job) {
 
 /* ---- Decode ---- */
 
-static uint32_t longest_useful_draft(const snug_job *job) {
-    const Plan *plan = job->session->plan->plan;
-    const KvCache *cache = job->sequence->cache;
-    const uint32_t behind = job->length - job->sequence->length;
-    if (behind > MOST_TOKENS_BEHIND || (cache->is_recurrent && !cache->can_copy)) {
-        return 0;
-    }
-    uint64_t most = size_min(job->session->plan->draft_tokens, plan->output_rows - 1);
-    most = size_min(most, size_sub(plan->batch, behind));
-    most = size_min(most, plan->context - job->length - 1);
-    if (!kv_cache_is_ample(cache)) {
-        most = size_min(most, (uint64_t)job->reserved_pages * CACHE_PAGE_TOKENS - job->length);
-    }
-    if (job->options.max_tokens >= 0) {
-        most = size_min(most, (uint64_t)job->options.max_tokens - job->result.new_tokens - 1);
-    }
-    /* A draft must not cross the length at which LongRoPE switches its angles. */
-    const uint32_t switches_after = plan->request.graph->extended_after;
-    if (switches_after != 0 && job->length <= switches_after + 1) {
-        most = size_min(most, size_sub(switches_after, job->length));
-    }
-    return (uint32_t)most;
-}
-
-void job_draft(snug_job *job) {
-    snug_error cause;
-    if (drafter_draft(&job->drafter, job->sequence, job->length, longest_useful_draft(job),
-                      &job->drafted, &cause) != SNUG_OK) {
-        job_fail(job, &cause);
-    }
-}
-
-/* Returns the sampled token. If no token is possible, fails the job and returns -1. */
-static int32_t sample_token(snug_job *job, const float *logits) {
+const float *job_adjust_logits(const snug_job *job, const float *logits, uint32_t width,
+                               uint32_t length) {
     const snug_model *model = job->session->plan->model;
+    const uint32_t vocabulary = model->graph->vocabulary;
     const int32_t *tokens = job->sequence->tokens;
     Reply *reply = job->output.reply;
     const bool is_constrained = reply != NULL && reply_is_constrained(reply);
     const Value *suppressed = suppressed_tokens_find(model->checkpoint);
-    const bool is_adjusted = is_constrained || suppressed != NULL || sampler_adjusts(&job->sampler);
     float *adjusted = job->session->buffers.adjusted_logits;
-    if (is_adjusted) {
-        sampler_adjust(&job->sampler, logits, tokens + job->prompt_length,
-                       job->length - job->prompt_length, adjusted);
-        suppressed_tokens_mask(suppressed, adjusted, model->graph->vocabulary);
+    if (width < vocabulary) {
+        /* The sampler's scratch holds nothing between picks. */
+        float *padded = memcpy(job->sampler.scratch, logits, width * sizeof *logits);
+        for (uint32_t i = width; i < vocabulary; i++) {
+            padded[i] = -INFINITY;
+        }
+        logits = padded;
+    } else if (!is_constrained && suppressed == NULL && !sampler_adjusts(&job->sampler)) {
+        return logits;
     }
+    sampler_adjust(&job->sampler, logits, tokens + job->prompt_length, length - job->prompt_length,
+                   adjusted);
+    suppressed_tokens_mask(suppressed, adjusted, vocabulary);
     if (is_constrained) {
-        reply_mask(reply, adjusted, model->graph->vocabulary);
+        reply_mask_after(reply, tokens + job->length, length - job->length, adjusted, vocabulary);
     }
-    const int32_t id =
-        sampler_pick(&job->sampler, is_adjusted ? adjusted : logits, tokens, job->length);
+    return adjusted;
+}
+
+/* Returns the sampled token. If no token is possible, fails the job and returns -1. */
+static int32_t sample_token(snug_job *job, const float *logits) {
+    const float *adjusted = job_adjust_logits(job, logits, job->sampler.vocabulary, job->length);
+    const int32_t id = sampler_pick(&job->sampler, adjusted, job->sequence->tokens, job->length);
     if (id >= 0) {
         return id;
     }
     snug_error cause;
-    if (is_adjusted && sampler_pick(&job->sampler, logits, NULL, 0) >= 0) {
+    if (adjusted != logits && sampler_pick(&job->sampler, logits, NULL, 0) >= 0) {
         error_set(&cause, SNUG_BAD_USAGE,
                   "no token can follow at position %u: the logit biases or the schema rule out all",
                   job->length);
@@ -221,26 +202,22 @@ static void note_time(snug_job *job) {
 }
 
 void job_sample(snug_job *job, const float *logits) {
-    const uint32_t evaluated = job->length;
     note_time(job);
     if (job->options.max_tokens == 0) {
         job_finish(job, SNUG_FINISH_MAX_TOKENS);
     }
-    uint32_t accepted = 0;
-    for (bool matched = true; matched && !job->done; logits += job->sampler.vocabulary) {
-        const int32_t id = sample_token(job, logits);
+    for (uint64_t row = 0; !job->done;) {
+        const float *own = logits + row * job->sampler.vocabulary;
+        const int32_t id = sample_token(job, own);
         if (id < 0) {
             break;
         }
-        matched = accepted < job->drafted && id == job->sequence->tokens[job->length];
-        accepted += matched;
-        emit_token(job, id, logits);
+        row = job->draft.has_root ? speculator_accept(job->session->speculator, job, id) : 0;
+        emit_token(job, id, own);
+        if (row == 0) {
+            break;
+        }
     }
-    drafter_learn(&job->drafter, job->drafted, accepted);
-    job->result.drafted_tokens += job->drafted;
-    job->result.accepted_tokens += accepted;
-    job->drafted = 0;
-    sequence_trim(job->sequence, evaluated + accepted);
     if (job->done && job->failure.status == SNUG_OK) {
         output_stream_finish(&job->output);
     }

@@ -5,7 +5,7 @@
 
 #include "engine/generation/output.h"
 #include "engine/generation/prefill.h"
-#include "engine/generation/speculation.h"
+#include "engine/speculation/speculator.h"
 #include "kv/prompt_pages.h"
 #include "sampling/sampler.h"
 
@@ -29,11 +29,10 @@ struct snug_job {
     bool has_lost_page; /* the disk has failed it once already */
     bool recomputing;   /* the job lost its KV cache, and its tokens are being evaluated again */
     uint32_t in_flight; /* tokens in passes that were submitted and have not completed */
-    uint32_t drafted;   /* draft tokens after `length`, which the next pass verifies */
 
     PromptSaver saver;
     Sampler sampler;
-    Drafter drafter;
+    JobDraft draft;
     OutputStream output;
 
     double short_since; /* when it began to wait for memory with no job left to pause; or 0 */
@@ -79,9 +78,12 @@ void job_snapshot_if_due(snug_job *job);
 /* Tells the caller how far the prefill is. Returns false if the caller cancelled the job. */
 bool job_report_prefill(snug_job *job);
 
-/* Appends a draft to the job's tokens, if the plan speculates and a draft seems worth it. */
-void job_draft(snug_job *job);
-/* Samples and emits a token from each row of logits, for as long as the samples match the draft. */
+/* Applies the job's biases, penalties and schema to the logits that follow its first `length`
+ * tokens, of which those after its own text are guesses. A drafter's rows may have another `width`
+ * than the model's. The result is `logits`, or is valid until the next call. */
+const float *job_adjust_logits(const snug_job *job, const float *logits, uint32_t width,
+                               uint32_t length);
+/* Samples and emits tokens from the job's rows of logits, for as long as they were guessed. */
 void job_sample(snug_job *job, const float *logits);
 
 /* Marks a job as done for `reason`. A job that is already done keeps its earlier reason. */

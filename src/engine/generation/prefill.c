@@ -34,7 +34,8 @@ snug_status prefill_sequence(Runtime *runtime, Sequence *sequence, const Prefill
             left <= batch_size
                 ? sequence_span(sequence, left, outputs)
                 : sequence_span(sequence, (uint32_t)size_min(batch_size, left - outputs), 0);
-        TokenBatch batch = {sequence->tokens + sequence->length, &span, 1};
+        TokenBatch batch = {
+            .tokens = sequence->tokens + sequence->length, .spans = &span, .span_count = 1};
         runtime_submit(runtime, &batch);
         TRY(runtime_complete(runtime, &batch, logits, error));
         sequence->length += span.count;

@@ -21,8 +21,9 @@ snug_status check_token_ids(const Graph *graph, const int32_t *tokens, size_t co
 
 typedef struct PrefillRequest {
     const int32_t *tokens;
-    uint32_t count;   /* at least `outputs`, and at most the context */
-    uint32_t outputs; /* logits are wanted for this many last tokens: 1 to the plan's output_rows */
+    uint32_t count; /* at least `outputs`, and at most the context */
+    uint32_t
+        outputs; /* logits are wanted for this many last tokens: up to the plan's output_rows */
     /* For a text that is scored in several calls: its total tokens, and the progress callback. */
     uint32_t scored_length;
     const snug_progress *progress;

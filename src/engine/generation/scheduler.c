@@ -21,7 +21,7 @@
 /* A pass that is being filled. */
 typedef struct BatchBuilder {
     snug_session *session;
-    Span spans[PLAN_MAX_SEQUENCES];
+    Span spans[PLAN_MAX_SEQUENCES + MOST_GUESSES];
     uint32_t span_count;
     uint32_t tokens, room; /* how many tokens it has, and how many more it can take */
 } BatchBuilder;
@@ -39,7 +39,7 @@ static bool needs_prefill(const snug_job *job) {
 }
 
 static uint32_t unsubmitted_tokens(const snug_job *job) {
-    return job->length + job->drafted - job->sequence->length - job->in_flight;
+    return job->length - job->sequence->length - job->in_flight;
 }
 
 /* Adds up to `most` of a job's pending tokens, and asks for logits only if that is all of them. */
@@ -50,13 +50,20 @@ static void add_span(BatchBuilder *batch, snug_job *job, uint32_t most) {
         return;
     }
     Span *span = &batch->spans[batch->span_count++];
-    *span = sequence_span(job->sequence, count, count == left ? job->drafted + 1 : 0);
+    *span = sequence_span(job->sequence, count, count == left);
     span->position += job->in_flight;
     memcpy(batch->session->buffers.batch_tokens + batch->tokens,
            job->sequence->tokens + span->position, count * sizeof *job->sequence->tokens);
-    job->in_flight += count;
-    batch->tokens += count;
-    batch->room -= count;
+    const uint32_t guesses = job->draft.guesses;
+    if (guesses > 0) {
+        batch->span_count +=
+            speculator_add_spans(batch->session->speculator, job, span,
+                                 batch->session->buffers.batch_tokens + batch->tokens + count);
+    }
+    job->in_flight +=
+        span_take_branches(&(const Span *){span}, batch->spans + batch->span_count).count;
+    batch->tokens += count + guesses;
+    batch->room -= count + guesses;
 }
 
 static void complete_pass(snug_session *session) {
@@ -68,29 +75,35 @@ static void complete_pass(snug_session *session) {
     const bool is_troubled = !is_clean && runtime->fault.status == SNUG_OK;
     /* Callbacks and the prompt cache use the KV cache below, and may change its `trouble`. */
     const CacheTrouble trouble = runtime->cache.store.trouble;
-    for (const Span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
-        snug_job *job = &session->buffers.jobs[span->sequence];
-        job->in_flight -= span->count;
+    if (session->speculator != NULL) {
+        speculator_end_pass(session->speculator, &batch);
+    }
+    for (const Span *next = batch.spans; next < batch.spans + batch.span_count;) {
+        const Span span = span_take_branches(&next, batch.spans + batch.span_count);
+        snug_job *job = &session->buffers.jobs[span.sequence];
+        const uint32_t text_length = job->length;
+        job->in_flight -= span.count;
         const bool ran = is_clean || (is_troubled && runtime->ran_last_pass &&
-                                      !kv_cache_has_lost_page(&runtime->cache, span->sequence));
+                                      !kv_cache_has_lost_page(&runtime->cache, span.sequence));
         if (ran) {
-            job->sequence->length += span->count;
+            job->sequence->length += span.count;
             job_snapshot_if_due(job);
             job->short_since = 0;
-        } else if (is_troubled) {
-            job->drafted = 0;
-        } else {
+        } else if (!is_troubled) {
             job_fail(job, &cause);
         }
         if (!job->done && (!has_no_new_tokens(job) || job_report_prefill(job)) && ran &&
-            span->outputs > 0) {
+            span.outputs > 0) {
             job->recomputing = false;
             job_sample(job, logits);
+        }
+        if (job->draft.has_root) {
+            speculator_settle(session->speculator, job, text_length);
         }
         if (ran) {
             prompt_saver_update(&job->saver, job->sequence);
         }
-        logits += (size_t)span->outputs * session->plan->model->graph->vocabulary;
+        logits += (size_t)span.outputs * session->plan->model->graph->vocabulary;
     }
     if (is_troubled) {
         trouble_handle(session, trouble, &cause);
@@ -105,8 +118,12 @@ static void submit_pass(BatchBuilder *batch) {
         return;
     }
     admission_make_room(session, batch->spans, batch->span_count);
-    runtime_submit(runtime,
-                   &(TokenBatch){session->buffers.batch_tokens, batch->spans, batch->span_count});
+    const CopyUse copy =
+        session->speculator != NULL ? speculator_begin_pass(session->speculator) : COPY_UNUSED;
+    runtime_submit(runtime, &(TokenBatch){.tokens = session->buffers.batch_tokens,
+                                          .spans = batch->spans,
+                                          .span_count = batch->span_count,
+                                          .copy = copy});
     if (runtime->in_flight == runtime_depth(runtime)) {
         complete_pass(session);
     }
@@ -139,26 +156,28 @@ static void keep_longest_waiting(snug_job **jobs, uint32_t count, uint32_t wante
 static bool add_decodes(BatchBuilder *batch, uint32_t *decoding) {
     snug_session *session = batch->session;
     snug_job *ready[PLAN_MAX_SEQUENCES];
-    uint32_t count = 0;
+    uint32_t count = 0, running = 0;
     EACH_JOB(session, job) {
         if (job_can_step(job)) {
+            running++;
             recompute_if_extended(job);
             ready[count] = job;
             count += !needs_prefill(job) && job->in_flight == 0;
             *decoding += !needs_prefill(job);
         }
     }
-    /* Speculation saves reads of the weights, which several jobs in one pass share anyway. */
-    if (count == 1 && *decoding == 1) {
-        job_draft(ready[0]);
-    }
     /* In a cluster the jobs are split into a group for each rank, so that all ranks have work. */
     const uint32_t taken =
         (uint32_t)size_min(count, size_div_up(*decoding, runtime_depth(session_runtime(session))));
     keep_longest_waiting(ready, count, taken);
+    /* Guesses use arithmetic that is idle, and a prompt or a cluster's other passes leave none. */
+    if (session->speculator != NULL && taken > 0 && taken == running &&
+        session_runtime(session)->in_flight == 0) {
+        speculator_draft(session->speculator, ready, taken);
+    }
     for (uint32_t i = 0; i < taken; i++) {
         ready[i]->decoded_at = ++session->clock;
-        if (!ready[i]->done) {
+        if (job_can_step(ready[i]) && !needs_prefill(ready[i])) {
             add_span(batch, ready[i], batch->room - (taken - 1 - i));
         }
     }
@@ -269,14 +288,12 @@ static bool add_prefills(BatchBuilder *batch, bool others_decode) {
 
 /* ---- A step ---- */
 
-/* Whether prompts may join a pass of decoding jobs, which saves a read of the weights. A draft may
- * take all the rows of logits, a cluster needs separate passes to keep its ranks busy, and a device
- * rounds by the shape of the pass. */
+/* Whether prompts may join a pass of decoding jobs, which saves a read of the weights. A cluster
+ * needs separate passes to keep its ranks busy, and a device rounds by the shape of the pass. */
 static bool has_room_for_prompts(const BatchBuilder *batch) {
     const snug_session *session = batch->session;
-    const bool has_draft = batch->tokens > batch->span_count;
-    return !has_draft && batch->room >= batch->tokens &&
-           runtime_depth(session_runtime(session)) == 1 && !plan_uses_devices(session->plan->plan);
+    return batch->room >= batch->tokens && runtime_depth(session_runtime(session)) == 1 &&
+           !plan_uses_devices(session->plan->plan);
 }
 
 bool snug_session_step(snug_session *session) {

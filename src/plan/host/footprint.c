@@ -1,6 +1,7 @@
 #include "plan/host/footprint.h"
 
 #include "backend/cpu/cpu.h"
+#include "plan/host/copy.h"
 #include "plan/host/state.h"
 #include "plan/sizes.h"
 
@@ -128,6 +129,11 @@ Footprint footprint_start(const Sizer *sizer, Residency residency) {
     return footprint;
 }
 
+static void scratch_widen(CpuScratchSize *largest, CpuScratchSize needed) {
+    largest->shared_bytes = size_max(largest->shared_bytes, needed.shared_bytes);
+    largest->thread_bytes = size_max(largest->thread_bytes, needed.thread_bytes);
+}
+
 static void size_working_regions(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                                  uint64_t regions[REGION_COUNT]) {
     const Graph *graph = sizer->graph;
@@ -135,10 +141,12 @@ static void size_working_regions(const Sizer *sizer, const PlanRequest *request,
     CpuScratchSize largest = {0};
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         const uint32_t tokens = graph->values[op->out].outputs_only ? output_rows : shape.batch;
-        const CpuScratchSize needed =
-            op_scratch_size(graph, op, request->kernels, tokens, shape.context);
-        largest.shared_bytes = size_max(largest.shared_bytes, needed.shared_bytes);
-        largest.thread_bytes = size_max(largest.thread_bytes, needed.thread_bytes);
+        scratch_widen(&largest,
+                      op_scratch_size(graph, op, request->kernels, tokens, shape.context));
+        if (request->wants_copy && op_matrix(op) != NO_ID && matrix_can_be_copied(graph, op)) {
+            const RowFormat copy = cpu_low_bit_format(&graph->matrices[op_matrix(op)].format);
+            scratch_widen(&largest, cpu_matmul_scratch(request->kernels, &copy, tokens));
+        }
         if (op_attention(op) != NULL && request->spill_folder != NULL) {
             largest.shared_bytes =
                 size_max(largest.shared_bytes, cpu_attention_parts_bytes(&op->attention, tokens));
@@ -199,14 +207,15 @@ static uint64_t table_bytes(const Sizer *sizer, const PlanRequest *request) {
     const Graph *graph = sizer->graph;
     const uint64_t cached_layers = sizer->experts.layers + sizer->neurons.layers;
     const uint64_t entries = cached_layers * CACHED_LAYER_ENTRIES + graph->op_count +
-                             graph->matrix_count + graph->vector_count + graph->expert_count +
-                             request->sequences;
+                             2 * (uint64_t)graph->matrix_count + graph->vector_count +
+                             graph->expert_count + request->sequences;
     return RUNTIME_STRUCT_BYTES + LOOKOUT_STACK_BYTES + entries * TABLE_ENTRY_BYTES;
 }
 
 static void add_regions(const Sizer *sizer, Footprint *footprint) {
     MemoryUse *use = &footprint->use;
     uint64_t *const purposes[REGION_COUNT] = {[REGION_OWNED] = &use->weights,
+                                              [REGION_COPY] = &use->weights,
                                               [REGION_EXPERTS] = &use->weights,
                                               [REGION_TRANSIT] = &use->stream_buffer,
                                               [REGION_NEURONS] = &use->weights,

@@ -9,8 +9,6 @@
 #define MIN_READS_IN_FLIGHT 4
 /* A matrix stored by columns is scanned whole for each read of rows, so it gets few such reads. */
 #define MAX_GROUPS_WITH_GAPS 4
-/* 0.618 × 2^32: the step from one row group's priority to the next one's in pin_below. */
-#define GOLDEN_RATIO_FRACTION UINT32_C(0x9E3779B9)
 #define CUTOFF_RESOLUTION (UINT32_C(1) << 16)
 
 uint64_t extent_slot_bytes(const Extent *extent) {
@@ -122,9 +120,8 @@ void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements) {
     }
 }
 
-/* Returns the memory for a matrix's first `rows` rows, in whole pages. Mapped rows start part of
- * the way into their first page. */
-static uint64_t pinned_bytes(const Weight *weight, uint32_t rows) {
+/* Mapped rows start part of the way into their first page. */
+uint64_t pinned_bytes(const Weight *weight, uint32_t rows) {
     const uint64_t offset = weight->layout == NULL ? weight_offset(weight) : 0;
     return rows == 0 ? 0 : mapped_bytes(offset, size_mul(rows, weight->format.bytes));
 }
@@ -150,7 +147,7 @@ static uint64_t pin_below(const Graph *graph, uint32_t cutoff, Placement *placem
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
             Placement *placement = &placements[op_matrix(op)];
-            uint64_t rows = 0;
+            uint64_t rows = placement->draft_rows == DRAFT_ROWS_SHARED ? weight->rows : 0;
             for (uint64_t first = 0; first < weight->rows; first += placement->rows_per_group) {
                 rows += priority < cutoff ? placement->rows_per_group : 0;
                 priority += GOLDEN_RATIO_FRACTION;
@@ -166,7 +163,10 @@ uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Place
     const Op *const end = graph->ops + graph->op_count;
     for (const Op *op = graph->ops; op < end; op++) {
         if (op_matrix(op) != NO_ID) {
-            placements[op_matrix(op)] = placement_start(graph, op, ring);
+            Placement *placement = &placements[op_matrix(op)];
+            const uint8_t draft_rows = placement->draft_rows;
+            *placement = placement_start(graph, op, ring);
+            placement->draft_rows = draft_rows;
         }
     }
     uint32_t cutoff = 0;

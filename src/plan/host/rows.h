@@ -61,8 +61,15 @@ uint64_t ring_cost(Ring ring);
 /* Makes every matrix resident: mapped if the file has its rows as kernels use them, else copied. */
 void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements);
 
+/* 0.618 × 2^32. Its multiples, as priorities, spread evenly over every stretch of a pass. */
+#define GOLDEN_RATIO_FRACTION UINT32_C(0x9E3779B9)
+
+/* The memory for a matrix's first `rows` rows, in whole pages. */
+uint64_t pinned_bytes(const Weight *weight, uint32_t rows);
+
 /* Makes up to `room` bytes of rows resident, and returns their size. They are spread evenly over
- * the pass, so that the disk is never idle. An LRU cache would do worse, as passes are cyclic. */
+ * the pass, so that the disk is never idle. An LRU cache would do worse, as passes are cyclic.
+ * Matrices that are marked DRAFT_ROWS_SHARED stay whole, and `room` must hold them. */
 uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
 
 /* The part of the resident rows that is mapped, which the kernel can take back by itself. */

@@ -31,7 +31,8 @@ static snug_status submit_pass(BenchRun *run, const Span *spans, uint32_t count)
         *state = *state * 6364136223846793005U + 1442695040888963407U;
         tokens[i] = (int32_t)((*state >> 33) % run->plan->request.graph->vocabulary);
     }
-    runtime_submit(run->runtime, &(TokenBatch){tokens, spans, count});
+    runtime_submit(run->runtime,
+                   &(TokenBatch){.tokens = tokens, .spans = spans, .span_count = count});
     return complete_passes(run, runtime_depth(run->runtime) - 1);
 }
 

@@ -59,7 +59,8 @@ static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32
                                 task->queries + at * width,
                                 task->keys + at * kv_width,
                                 task->values + at * kv_width,
-                                task->sinks};
+                                task->sinks,
+                                NULL};
         cpu_attend(&cpu, attention, &input, out + at * width);
         if (borrows) {
             input.keys = input.values = NULL;
@@ -288,7 +289,7 @@ static void check_sequences(Checker *test) {
     float *alone = guarded_floats(test, (size_t)TOKENS * WIDTH);
     float *together = guarded_floats(test, (size_t)TOKENS * WIDTH);
     AttentionSpan spans[SPANS];
-    AttentionInput input = {spans, 1, task.queries, task.keys, task.values, NULL};
+    AttentionInput input = {spans, 1, task.queries, task.keys, task.values, NULL, NULL};
     for (uint32_t i = 0; i < SPANS; i++) {
         spans[i] = empty_cache(test, &task, TOKENS);
         spans[i].tokens = i % 6 * 110;
@@ -306,6 +307,7 @@ static void check_sequences(Checker *test) {
                                  task.queries + row * WIDTH,
                                  task.keys + row * KV_WIDTH,
                                  task.values + row * KV_WIDTH,
+                                 NULL,
                                  NULL};
         cpu_attend(&cpu, &task.attention, &input, alone);
         CHECK(test, same_bits(alone, together + row * WIDTH, (size_t)spans[i].tokens * WIDTH));
@@ -355,10 +357,10 @@ static void fill_cache(const CpuBackend *cpu, const Problem *task, AttentionSpan
     filler.heads = filler.kv_heads;
     span.tokens = CACHE_PAGE_TOKENS;
     for (uint32_t i = 0; i < span.page_count; i++, span.position += CACHE_PAGE_TOKENS) {
-        cpu_attend(
-            cpu, &filler,
-            &(AttentionInput){&span, 1, task->queries, task->keys + i, task->values + i, NULL},
-            out);
+        cpu_attend(cpu, &filler,
+                   &(AttentionInput){&span, 1, task->queries, task->keys + i, task->values + i,
+                                     NULL, NULL},
+                   out);
     }
 }
 
@@ -402,8 +404,8 @@ static void check_parts(Checker *test, Problem task) {
                        "parts %x of %u tokens at %u, window %u", cuts, span.tokens, span.position,
                        attention->window);
         /* The keys are new each time, so parts that failed to store them would differ. */
-        const AttentionInput input = {&span,           1,         task.queries, task.keys + i,
-                                      task.values + i, task.sinks};
+        const AttentionInput input = {&span,           1,          task.queries, task.keys + i,
+                                      task.values + i, task.sinks, NULL};
         attend_in_parts(&cpus[random_bits(test) % 2], attention, input, cuts, parts);
         cpu_attend(cpus, attention, &input, whole);
         CHECK(test, isfinite(whole[0]) &&

@@ -11,6 +11,7 @@
 #include "backend/cpu/kernels/decode_k.h"
 #include "backend/cpu/kernels/delta.h"
 #include "backend/cpu/kernels/gemm_int16.h"
+#include "backend/cpu/kernels/requantize.h"
 
 #ifdef INT16_TOKENS
 #define INT16_KERNELS                                                                              \
@@ -55,7 +56,7 @@
     .add_rows = add_rows, .attention = attention_kernel, .convolve = convolve_range,               \
     .delta_rule = delta_rule, .largest = row_max_abs, .norm = row_norm, .rotate = row_rotate,      \
     .activate = row_activate, .affine = row_affine, .scale = row_scale,                            \
-    .accumulate = row_accumulate
+    .accumulate = row_accumulate, .requantize = requantize_row
 
 const CpuKernels SET_TABLE = {.name = SET_NAME, SET_KERNELS};
 
