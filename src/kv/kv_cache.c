@@ -295,6 +295,39 @@ void kv_cache_save(KvCache *cache, uint32_t sequence, uint32_t snapshot) {
     }
 }
 
+static bool is_writable(const Page *page) {
+    return page->memory != NULL && !page_is_shared(page);
+}
+
+bool kv_cache_rewind(KvCache *cache, uint32_t sequence, uint32_t position, uint32_t length) {
+    const uint32_t slot = cache->snapshots * cache->sequences + sequence;
+    if (cache->on_edit != NULL || cache->has_rings || position == 0 ||
+        cache->slots[slot].length != position) {
+        return false;
+    }
+    PageStore *store = &cache->store;
+    Page *pages = store->pools[PAGES_RECURRENT].pages;
+    uint32_t *live = kv_cache_entry(cache, PAGES_RECURRENT, sequence, 0);
+    uint32_t *saved = kv_cache_entry(cache, PAGES_RECURRENT, slot, 0);
+    if (is_writable(&pages[*saved])) { /* the snapshot has served, so its page needs no copy */
+        const uint32_t rejected = *live;
+        *live = *saved;
+        *saved = rejected;
+        (void)page_store_open(store, &pages[*live], true, NULL);
+    } else {
+        const CacheTrouble trouble = store->trouble;
+        if (!is_writable(&pages[*live]) ||
+            page_store_copy(store, &pages[*live], &pages[*saved], NULL) != SNUG_OK) {
+            store->trouble = trouble;
+            return false;
+        }
+    }
+    page_store_close(store, &pages[*live]);
+    clear_slot(cache, slot);
+    kv_cache_cut(cache, sequence, length);
+    return true;
+}
+
 uint32_t kv_cache_common_pages(const KvCache *cache, uint32_t first, uint32_t second) {
     const uint64_t most =
         size_min(cache->slots[first].length, cache->slots[second].length) / CACHE_PAGE_TOKENS;

@@ -115,6 +115,11 @@ uint32_t kv_cache_trim(KvCache *cache, uint32_t sequence, uint32_t position);
 uint32_t kv_cache_fork(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t position);
 /* Snapshots a sequence's fixed state, so that it can later be trimmed back to its present end. */
 void kv_cache_save(KvCache *cache, uint32_t sequence, uint32_t snapshot);
+/* Cuts a sequence to `length` tokens, but gives it the recurrent state of its last snapshot,
+ * which must be at `position`,
+ * in memory. The caller must advance that state to `length` before anything else uses the cache.
+ * Takes no memory. If it returns false, the sequence must be trimmed instead. */
+bool kv_cache_rewind(KvCache *cache, uint32_t sequence, uint32_t position, uint32_t length);
 void kv_cache_apply(KvCache *cache, const CacheEdit *edit);
 /* Does what EDIT_CUT does, and tells nobody. */
 void kv_cache_cut(KvCache *cache, uint32_t sequence, uint32_t position);

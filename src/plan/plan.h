@@ -28,6 +28,7 @@ typedef struct PlanRequest {
     uint32_t context, batch; /* in tokens; 0 lets the planner choose */
     uint32_t threads, sequences;
     uint32_t output_rows; /* rows of logits that one pass may ask for; the batch caps it */
+    uint32_t rewind_rows; /* guesses of one pass that a recurrent state can be taken back over */
     uint32_t prompt_tokens, new_tokens;
     CacheTypes cache;
     /* Sequences share KV cache pages for this many tokens, or for one context if that is more. With
@@ -63,6 +64,7 @@ typedef enum Region {
     REGION_ACTIVATIONS,
     REGION_SHARED_SCRATCH,
     REGION_THREAD_SCRATCH,
+    REGION_REWIND, /* the recurrent ops' inputs, for taking guesses back */
     REGION_COUNT
 } Region;
 

@@ -252,30 +252,6 @@ static void run_attention(Pass *pass, const OpCall *call) {
     }
 }
 
-/* Runs a recurrent op for one sequence at a time, each with its own state. */
-static void run_recurrent(const Pass *pass, const OpCall *call) {
-    const Op *op = call->op;
-    size_t row = 0;
-    for (uint32_t i = 0; i < pass->batch->span_count; i++) {
-        const Span *span = &pass->batch->spans[i];
-        float *state = kv_pass_recurrent_state(&pass->runtime->cache, op_state(op), span);
-        float *out = call->out + row * call->width;
-        if (op->kind == OP_CONVOLVE) {
-            cpu_convolve(&call->cpu, &op->convolve, call->vectors[0], state,
-                         input_row(call, 0, row), out, span->count);
-        } else {
-            const DeltaNetInput input = {.mixed = input_row(call, 0, row),
-                                         .decays = input_row(call, 1, row),
-                                         .rates = input_row(call, 2, row),
-                                         .decay_rate = call->vectors[0],
-                                         .decay_bias = call->vectors[1],
-                                         .tokens = span->count};
-            cpu_delta_net(&call->cpu, &op->delta_net, &input, state, out);
-        }
-        row += span->count;
-    }
-}
-
 static snug_status run_experts(const Pass *pass, const OpCall *call, snug_error *error) {
     ExpertsRun run = {.cpu = &call->cpu,
                       .shape = op_experts_shape(pass->graph, call->op),
@@ -387,7 +363,8 @@ static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error
         return run_neurons(pass, call, error);
     case OP_CONVOLVE:
     case OP_DELTA_NET:
-        run_recurrent(pass, call);
+        rewind_run_op(pass->runtime, op, pass->batch->spans, pass->batch->span_count, in,
+                      call->out);
         break;
     case OP_KEEP_OUTPUTS:
         run_keep_outputs(pass->batch, call);
@@ -577,6 +554,7 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
     const uint32_t op_count = runtime->watcher != NULL ? runtime->watcher->op_count
                               : pass->outputs > 0      ? graph->op_count
                                                        : graph->first_output_op;
+    rewind_begin(runtime, batch->spans, batch->span_count);
     TRY(kv_pass_begin(&runtime->cache, batch->spans, batch->span_count, error));
     page_stream_begin(&pass->pages, &runtime->cache, graph, op_count, batch->spans,
                       batch->span_count);

@@ -24,6 +24,8 @@ void runtime_release_scratch(Runtime *runtime) {
     ledger_free(runtime->devices == NULL ? runtime->activations : NULL);
     ledger_free(cpu->shared_scratch);
     ledger_free(cpu->thread_scratch);
+    ledger_free(runtime->rewind.memory);
+    runtime->rewind = (Rewind){0};
     runtime->activations = cpu->shared_scratch = cpu->thread_scratch = NULL;
     runtime->has_scratch = false;
 }
@@ -37,6 +39,7 @@ static snug_status allocate_scratch(Runtime *runtime, const Plan *plan, snug_err
     }
     TRY(region_alloc(ledger, plan, REGION_SHARED_SCRATCH, &cpu->shared_scratch, error));
     TRY(region_alloc(ledger, plan, REGION_THREAD_SCRATCH, &cpu->thread_scratch, error));
+    TRY(region_alloc(ledger, plan, REGION_REWIND, &runtime->rewind.memory, error));
     runtime->has_scratch = true;
     return SNUG_OK;
 }

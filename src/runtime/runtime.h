@@ -4,6 +4,7 @@
 #define SNUG_RUNTIME_RUNTIME_H
 
 #include "kv/page_stream.h"
+#include "runtime/rewind.h"
 #include "weights/store.h"
 
 typedef struct Devices Devices;
@@ -54,6 +55,7 @@ typedef struct Runtime {
     WeightStore weights;
     KvCache cache;
     uint8_t *activations; /* with devices, this memory is shared with their module's process */
+    Rewind rewind;
     bool has_scratch;
     Devices *devices;     /* or NULL */
     RankLink *ranks;      /* or NULL */

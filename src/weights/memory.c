@@ -10,7 +10,8 @@ static snug_status explain_refusal(Region region, uint64_t bytes, snug_error *er
         [REGION_ACTIVATIONS] = "activations",    [REGION_SHARED_SCRATCH] = "the kernels",
         [REGION_EXPERTS] = "the experts",        [REGION_TRANSIT] = "reading weights",
         [REGION_NEURONS] = "the neurons",        [REGION_NEURON_READS] = "reading neurons",
-        [REGION_THREAD_SCRATCH] = "the threads", [REGION_COPY] = "the 4-bit copy"};
+        [REGION_THREAD_SCRATCH] = "the threads", [REGION_COPY] = "the 4-bit copy",
+        [REGION_REWIND] = "taking guesses back"};
     return FAIL(error, SNUG_NO_FIT,
                 "the system refused %s for %s. Free some memory, or lower --mem",
                 size_format(bytes).text, names[region]);

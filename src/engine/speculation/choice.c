@@ -42,6 +42,7 @@ static void request_guesses(snug_plan *plan, PlanRequest *request, uint32_t befo
         request->snapshots += state_is_recurrent(plan->model->graph);
     }
     request->output_rows = (uint32_t)size_max(request->output_rows, request->sequences + guesses);
+    request->rewind_rows = guesses;
     if (plan->cotenant != NULL) {
         PlanRequest *draft = &plan->cotenant->inputs.request;
         /* Without a disk, each sequence would need room for a whole context. */

@@ -4,8 +4,8 @@
 
 #include <math.h>
 
-/* A recurrent model may have to evaluate accepted guesses again after a rejection. It gets no new
- * ones while it has more than this many tokens that are not evaluated. */
+/* Where runtime_take_back cannot replay, a recurrent model evaluates accepted guesses again. It
+ * gets no new ones while it has more than this many tokens that are not evaluated. */
 #define MOST_RECURRENT_BEHIND 8
 /* This share of the time may go to finding out whether a drafter has begun to pay again. */
 #define PROBING_SHARE 0.01
@@ -282,7 +282,8 @@ void speculator_settle(Speculator *speculator, snug_job *job, uint32_t text_leng
     }
     job->result.drafted_tokens += draft->guesses;
     if (job->sequence->length > text_length + draft->cached) {
-        sequence_trim(job->sequence, text_length + draft->cached);
+        runtime_take_back(session_runtime(speculator->session), job->sequence,
+                          text_length + draft->cached);
     }
     draft->guesses = draft->cached = 0;
     draft->has_root = false;

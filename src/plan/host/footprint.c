@@ -155,6 +155,7 @@ static void size_working_regions(const Sizer *sizer, const PlanRequest *request,
     regions[REGION_SHARED_SCRATCH] = largest.shared_bytes;
     regions[REGION_THREAD_SCRATCH] =
         size_mul(size_round_up(largest.thread_bytes, 128), request->threads);
+    regions[REGION_REWIND] = state_rewind_bytes(request, shape.batch);
     regions[REGION_ACTIVATIONS] = activations_place(sizer, shape.batch, output_rows);
 }
 
@@ -225,7 +226,8 @@ static void add_regions(const Sizer *sizer, Footprint *footprint) {
                                               [REGION_CACHE] = &use->cache,
                                               [REGION_ACTIVATIONS] = &use->scratch,
                                               [REGION_SHARED_SCRATCH] = &use->scratch,
-                                              [REGION_THREAD_SCRATCH] = &use->scratch};
+                                              [REGION_THREAD_SCRATCH] = &use->scratch,
+                                              [REGION_REWIND] = &use->scratch};
     footprint->regions[REGION_TRANSIT] = ring_cost(footprint->transit);
     for (size_t region = 0; region < REGION_COUNT; region++) {
         const uint64_t bytes = footprint->regions[region];

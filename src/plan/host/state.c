@@ -170,3 +170,30 @@ bool state_is_recurrent(const Graph *graph) {
     }
     return false;
 }
+
+RewindRow state_rewind_row(const Graph *graph) {
+    RewindRow row = {0};
+    const Op *previous = NULL;
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        if (op_recurrent_floats(op) == 0) {
+            continue;
+        }
+        for (uint32_t i = 0; i < OP_MAX_INPUTS; i++) {
+            row.input_floats +=
+                state_rewind_keeps(op, i, previous) ? graph->values[op->in[i]].width : 0;
+        }
+        row.result_floats = size_max(row.result_floats, graph->values[op->out].width);
+        previous = op;
+    }
+    return row;
+}
+
+uint32_t state_rewind_rows(const PlanRequest *request, uint32_t batch) {
+    return request->whole == NULL ? (uint32_t)size_min(request->rewind_rows, batch - 1) : 0;
+}
+
+uint64_t state_rewind_bytes(const PlanRequest *request, uint32_t batch) {
+    const uint64_t rows = state_rewind_rows(request, batch);
+    const RewindRow row = rows > 0 ? state_rewind_row(request->graph) : (RewindRow){0};
+    return size_mul(row.input_floats + 2 * row.result_floats, rows * sizeof(float));
+}

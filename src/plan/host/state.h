@@ -31,6 +31,21 @@ bool state_is_recurrent(const Graph *graph);
 /* Whether every attention op's head size is a whole number of this type's blocks. */
 bool state_type_works(const Graph *graph, WeightType type);
 
+/* The floats that runtime/rewind.c needs for each token: the kept inputs of all recurrent ops, and
+ * the widest result of one. */
+typedef struct RewindRow {
+    uint64_t input_floats, result_floats;
+} RewindRow;
+
+/* An input is kept unless `previous`, the recurrent op before this one or NULL, computes it. */
+static inline bool state_rewind_keeps(const Op *op, uint32_t input, const Op *previous) {
+    return op->in[input] != NO_ID && (previous == NULL || previous->out != op->in[input]);
+}
+
+RewindRow state_rewind_row(const Graph *graph);
+uint32_t state_rewind_rows(const PlanRequest *request, uint32_t batch);
+uint64_t state_rewind_bytes(const PlanRequest *request, uint32_t batch);
+
 /* The KV cache of a request's own layers. */
 typedef struct StateLayout {
     uint64_t page_bytes[PAGE_KINDS];  /* 0 for a kind without layers */
