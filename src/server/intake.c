@@ -14,30 +14,15 @@
 #define ROOM_GROWTH_FACTOR 4
 /* Scratch leaves this fraction of a try's room to what the request keeps. */
 #define KEPT_FRACTION 8
-
-/* Returns whether a library call that was preparing a prompt has succeeded, and otherwise rejects
- * the request with the call's `error`. */
-static bool check_status(const RequestParser *parser, snug_status status, const snug_error *error) {
-    if (status == SNUG_NO_FIT && !parser->has_most_scratch) {
-        return REJECT_NO_MEMORY(parser->rejection);
-    }
-    if (status == SNUG_NO_FIT) {
-        return REJECT(parser->rejection, REJECTED_TOO_LARGE, NULL,
-                      "the request needs more memory than the server allows for one. Shorten it, "
-                      "or raise --max-body (%s)",
-                      error->message);
-    }
-    const RejectionKind kind =
-        status == SNUG_FAILED ? REJECTED_SERVER_ERROR : REJECTED_INVALID_REQUEST;
-    return status == SNUG_OK || REJECT(parser->rejection, kind, NULL, "%s", error->message);
-}
+/* Few texts have as many bytes to a token. No more of a prediction is tokenized. */
+#define PREDICTION_BYTES_PER_TOKEN 8
 
 static bool parse_body(RequestParser *parser, TextView body) {
     snug_error error;
     const snug_status status =
         json_parse(parser->arena, "the body", body.data, body.length, &parser->body, &error);
     if (status == SNUG_NO_FIT) {
-        return check_status(parser, status, &error);
+        return parser_check_status(parser, status, &error);
     }
     if (status != SNUG_OK) {
         return REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "%s", error.message);
@@ -103,7 +88,7 @@ static bool tokenize_up_to(Choice *choice, TextView text, size_t capacity,
                     : snug_tokenize_within(choice->request->served->model, text.data, text.length,
                                            0, working_bytes_left(parser), ids, capacity,
                                            &choice->prompt_tokens, &error);
-    bool valid = check_status(parser, status, &error) && ids != NULL &&
+    bool valid = parser_check_status(parser, status, &error) && ids != NULL &&
                  check_prompt_length(choice, parser->rejection);
     if (valid && choice->prompt_tokens <= capacity) {
         int32_t *prompt = allocate_prompt(choice, parser->rejection);
@@ -126,6 +111,38 @@ static bool tokenize_text(Choice *choice, TextView text, const RequestParser *pa
            (choice->prompt != NULL || tokenize_up_to(choice, text, choice->prompt_tokens, parser));
 }
 
+/* Gives the request's options the prediction's tokens, up to a context of them. */
+static bool tokenize_prediction(const RequestParser *parser) {
+    Request *request = parser->request;
+    const uint32_t context = snug_plan_describe(request->served->plan)->context;
+    const TextView text = parser->prediction;
+    if (text.length == 0) {
+        return true;
+    }
+    /* A character that this cuts in two becomes U+FFFD, which is only a wrong guess. */
+    const size_t length = size_min(text.length, (uint64_t)context * PREDICTION_BYTES_PER_TOKEN);
+    const size_t capacity = size_min(length + 1, context);
+    int32_t *ids = ledger_alloc(parser->arena->ledger, capacity * sizeof *ids);
+    size_t count = 0;
+    snug_error error;
+    const snug_status status =
+        ids == NULL
+            ? FAIL_MEMORY(parser->arena->ledger, "the prediction", &error)
+            : snug_tokenize_within(request->served->model, text.data, length,
+                                   SNUG_TOKENIZE_NO_BOS | SNUG_TOKENIZE_NO_SPECIAL,
+                                   working_bytes_left(parser), ids, capacity, &count, &error);
+    count = size_min(count, capacity);
+    int32_t *kept = parser_check_status(parser, status, &error) && ids != NULL
+                        ? request_alloc(request->ledger, count * sizeof *ids, parser->rejection)
+                        : NULL;
+    if (kept != NULL) {
+        request->options.prediction = memcpy(kept, ids, count * sizeof *ids);
+        request->options.prediction_count = count;
+    }
+    ledger_free(ids);
+    return kept != NULL;
+}
+
 /* Renders the prompt into a snug_turn, which also tracks the answer, so each choice needs one. */
 static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t max_bytes) {
     const ServedModel *served = choice->request->served;
@@ -138,7 +155,7 @@ static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t ma
     snug_error error;
     const snug_status status = snug_turn_create_from_value(served->chat, parser->conversation,
                                                            &options, &choice->options.turn, &error);
-    if (!check_status(parser, status, &error)) {
+    if (!parser_check_status(parser, status, &error)) {
         return false;
     }
     const snug_turn_info *turn = snug_turn_describe(choice->options.turn);
@@ -235,7 +252,7 @@ static Request *read_request(const Intake *intake, TextView body, uint64_t scrat
                             .request = request,
                             .prompt_count = 1};
     if (!parse_body(&parser, body) || !intake->dialect->parse(&parser) ||
-        !add_choices(intake, &parser)) {
+        !tokenize_prediction(&parser) || !add_choices(intake, &parser)) {
         request_free(request);
         request = NULL;
     }

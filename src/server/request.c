@@ -13,6 +13,8 @@ void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection) {
 static void release_options(Request *request) {
     ledger_free((void *)request->options.stops);
     ledger_free((void *)request->options.biases);
+    ledger_free((void *)request->options.prediction);
+    request->options.prediction = NULL;
     request->options.stops = NULL;
     request->options.biases = NULL;
 }
@@ -72,6 +74,8 @@ TokenUsage request_usage(const Request *request) {
             continue;
         }
         usage.new_tokens += choice->result.new_tokens;
+        usage.accepted_prediction_tokens += choice->result.accepted_prediction_tokens;
+        usage.rejected_prediction_tokens += choice->result.rejected_prediction_tokens;
         if (choice_index(choice) % (uint32_t)request->answers_per_prompt == 0) {
             usage.prompt_tokens += choice->prompt_tokens;
             usage.cached_tokens += choice->result.reused_tokens;

@@ -54,7 +54,7 @@ typedef struct Choice {
 typedef struct Request {
     /* The parser of the request's API sets the fields of this first group from the body. */
     const ServedModel *served;
-    snug_generate_options options; /* its stop strings and biases come from request_alloc */
+    snug_generate_options options; /* its stops, biases and prediction are from request_alloc */
     int32_t answers_per_prompt;
     int32_t top_logprobs; /* alternatives beside each token's logprob; -1 asks for no logprobs */
     bool stream, stream_usage;
@@ -81,7 +81,7 @@ static inline uint32_t choice_index(const Choice *choice) {
 /* Returns zeroed memory from the ledger for requests, or NULL after filling in `rejection`. */
 void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection);
 /* Frees the prompt of a choice that has finished. Once all choices have, it also frees the stop
- * strings and biases, so a request whose client reads slowly holds only its answers. */
+ * strings, biases and prediction, so a request whose client reads slowly holds only its answers. */
 void request_release_inputs(Choice *choice);
 void request_free(Request *request);
 /* Rejects a request whose choices cannot all be in memory at once, even on an idle server. */
@@ -93,6 +93,7 @@ const Rejection *request_failure(const Request *request);
 
 typedef struct TokenUsage {
     size_t prompt_tokens, cached_tokens, new_tokens;
+    size_t accepted_prediction_tokens, rejected_prediction_tokens;
 } TokenUsage;
 
 /* Sums over the finished choices. A prompt counts once, however many answers it has. */

@@ -40,9 +40,10 @@ ServerSizes server_sizes_for(const ServerOptions *options, uint32_t context) {
 
     sizes.least_loan_bytes = least_loan_for(options->owns_context ? 0 : tokens);
     sizes.own_bytes = SHORT_REQUESTS_BYTES + MIB + least_loan_for(tokens) - sizes.least_loan_bytes;
+    /* Each request may hold the tokens of a prompt and of a prediction. */
     sizes.most_loan_bytes =
         size_max(sizes.bodies_bytes + sizes.working_bytes, sizes.least_loan_bytes) +
-        sizes.request_bytes + requests * (64 * KIB + tokens * sizeof(int32_t)) +
+        sizes.request_bytes + requests * (64 * KIB + 2 * tokens * sizeof(int32_t)) +
         sizes.slots * tokens * (TEXT_BYTES_PER_TOKEN + answer_logprob_bytes(MAX_TOP_LOGPROBS));
     sizes.first_logs_bytes = sizes.slots * ledger_cost(FIRST_LOG_BYTES);
     sizes.tables_bytes = sizes.connections * 2 * KIB + ROUNDING_BYTES;

@@ -147,3 +147,15 @@ def test_a_model_trained_on_tools_chooses_to_call_them(real_model):
         ]
         second = chat.create(messages=[*messages, first, *results], **asked).choices[0].message
     assert "23" in second.content and "11" in second.content
+
+
+def test_a_prediction_is_mostly_accepted_and_changes_nothing(real_model):
+    asked = {"model": MODEL, "messages": user("Why is the sky blue?"), "max_tokens": 64}
+    asked |= {"temperature": 0, "extra_body": {"cache_prompt": False}}
+    with serving(real_model(MODEL), "-c", CONTEXT, "--draft-min", 4) as server:
+        chat = server.client().chat.completions
+        plain = chat.create(**asked).choices[0].message.content
+        edited = plain.replace(" the ", " a ", 1)
+        answer = chat.create(**asked, prediction={"type": "content", "content": edited})
+    assert answer.choices[0].message.content == plain
+    assert answer.usage.completion_tokens_details.accepted_prediction_tokens > 32

@@ -5,6 +5,21 @@
 
 #include <string.h>
 
+bool parser_check_status(const RequestParser *parser, snug_status status, const snug_error *error) {
+    if (status == SNUG_NO_FIT && !parser->has_most_scratch) {
+        return REJECT_NO_MEMORY(parser->rejection);
+    }
+    if (status == SNUG_NO_FIT) {
+        return REJECT(parser->rejection, REJECTED_TOO_LARGE, NULL,
+                      "the request needs more memory than the server allows for one. Shorten it, "
+                      "or raise --max-body (%s)",
+                      error->message);
+    }
+    const RejectionKind kind =
+        status == SNUG_FAILED ? REJECTED_SERVER_ERROR : REJECTED_INVALID_REQUEST;
+    return status == SNUG_OK || REJECT(parser->rejection, kind, NULL, "%s", error->message);
+}
+
 static void keep_overlap(void *sink, const char *bytes, size_t length) {
     Window *window = sink;
     const size_t from = size_max(window->length, window->start);

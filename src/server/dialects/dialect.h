@@ -21,7 +21,12 @@ typedef struct RequestParser {
     const Value *conversation; /* messages and tools, as snug_turn_create_from_value takes them */
     const Value *prompts;      /* each is a string or an array of token ids */
     uint32_t prompt_count;     /* stays 1 for a conversation */
+    TextView prediction;       /* valid UTF-8 that the answers should resemble, or empty */
 } RequestParser;
+
+/* Returns whether a library call that was preparing a prompt has succeeded, and otherwise rejects
+ * the request with the call's `error`. */
+bool parser_check_status(const RequestParser *parser, snug_status status, const snug_error *error);
 
 /* What a step of a script sees while it writes. */
 typedef struct StepContext {

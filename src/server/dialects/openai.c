@@ -93,11 +93,19 @@ static void close_finished_choice(const StepContext *context) {
 
 static void write_usage(const StepContext *context) {
     const TokenUsage usage = request_usage(context->request);
-    json_write_formatted(context->out, "usage",
-                         "{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
-                         "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
-                         usage.prompt_tokens, usage.new_tokens,
-                         usage.prompt_tokens + usage.new_tokens, usage.cached_tokens);
+    JsonWriter *out = context->out;
+    json_open_object(out, "usage");
+    json_write_count(out, "prompt_tokens", usage.prompt_tokens);
+    json_write_count(out, "completion_tokens", usage.new_tokens);
+    json_write_count(out, "total_tokens", usage.prompt_tokens + usage.new_tokens);
+    json_open_object(out, "prompt_tokens_details");
+    json_write_count(out, "cached_tokens", usage.cached_tokens);
+    json_close_object(out);
+    json_open_object(out, "completion_tokens_details");
+    json_write_count(out, "accepted_prediction_tokens", usage.accepted_prediction_tokens);
+    json_write_count(out, "rejected_prediction_tokens", usage.rejected_prediction_tokens);
+    json_close_object(out);
+    json_close_object(out);
 }
 
 static double per_second(uint64_t tokens, double seconds) {

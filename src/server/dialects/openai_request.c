@@ -1,4 +1,5 @@
 /* Parses the bodies of OpenAI's chat completions and legacy completions. */
+#include "base/utf8.h"
 #include "server/dialects/openai.h"
 #include "server/dialects/parameters.h"
 
@@ -90,6 +91,7 @@ static const Parameter shared_parameters[] = {
     {"service_tier", .read = read_service_tier},
     {"stop", .read = parameter_read_stops},
     {"logit_bias", .read = parameter_read_logit_bias},
+    {.name = "prediction"},
     ONLY_DEFAULT("store", "false", "nothing is stored"),
 
     /* These parameters only label a request, so the server accepts and ignores them. */
@@ -151,12 +153,64 @@ static const Parameter completion_parameters[] = {
     ONLY_DEFAULT("suffix", "\"\"", "spell the model's fill-in-the-middle tokens in the prompt"),
     {0}};
 
+#define REJECT_PREDICTION(parser, ...)                                                             \
+    REJECT((parser)->rejection, REJECTED_INVALID_VALUE, "prediction", __VA_ARGS__)
+
+static bool join_prediction(RequestParser *parser, const Value *parts) {
+    size_t length = 0;
+    for (uint32_t i = 0; i < parts->count; i++) {
+        const Value *text = value_get(&parts->items[i], "text");
+        if (!value_is_string(value_get(&parts->items[i], "type"), "text") ||
+            value_as_string(text) == NULL) {
+            return REJECT_PREDICTION(
+                parser,
+                "item %u of 'prediction.content' must be {\"type\": \"text\", \"text\": a string}",
+                i);
+        }
+        length += text->count;
+    }
+    char *joined = arena_alloc(parser->arena, length + 1);
+    if (joined == NULL) {
+        snug_error error;
+        return parser_check_status(
+            parser, FAIL_MEMORY(parser->arena->ledger, "the prediction", &error), &error);
+    }
+    parser->prediction = (TextView){joined, length};
+    for (uint32_t i = 0; i < parts->count; i++) {
+        const TextView text = value_text(value_get(&parts->items[i], "text"));
+        memcpy(joined, text.data, text.length);
+        joined += text.length;
+    }
+    return true;
+}
+
+/* Reads a Predicted Output. */
+static bool read_prediction(RequestParser *parser) {
+    const Value *prediction = value_get(parser->body, "prediction");
+    const Value *content = value_get(prediction, "content");
+    if (prediction == NULL) {
+        return true;
+    }
+    if (!value_is_string(value_get(prediction, "type"), "content")) {
+        return REJECT_PREDICTION(parser,
+                                 "'prediction' must be an object whose 'type' is \"content\"");
+    }
+    if (content == NULL || (content->kind != VALUE_STRING && content->kind != VALUE_ARRAY)) {
+        return REJECT_PREDICTION(parser,
+                                 "'prediction.content' must be a string or an array of text parts");
+    }
+    parser->prediction = value_text(content);
+    return (content->kind == VALUE_STRING || join_prediction(parser, content)) &&
+           (utf8_is_valid(parser->prediction) ||
+            REJECT_PREDICTION(parser, "'prediction.content' is not valid Unicode"));
+}
+
 bool openai_parse_chat(RequestParser *parser) {
     static const Parameter *const tables[] = {shared_parameters, chat_parameters, NULL};
     parser->request->prompt_parameter = "messages";
     parser->request->answers_parameter = "n";
     parser->conversation = parser->body; /* Snug's chat API takes OpenAI's shape as it is */
-    return parameters_parse(parser, tables, -1);
+    return parameters_parse(parser, tables, -1) && read_prediction(parser);
 }
 
 static bool is_prompt(const Value *value) {
@@ -185,5 +239,6 @@ bool openai_parse_completion(RequestParser *parser) {
     static const Parameter *const tables[] = {shared_parameters, completion_parameters, NULL};
     parser->request->prompt_parameter = "prompt";
     parser->request->answers_parameter = "n";
-    return parameters_parse(parser, tables, DEFAULT_COMPLETION_TOKENS) && read_prompts(parser);
+    return parameters_parse(parser, tables, DEFAULT_COMPLETION_TOKENS) && read_prompts(parser) &&
+           read_prediction(parser);
 }
