@@ -69,7 +69,10 @@ static int32_t choose_token(Exchange *at, int32_t preferred, uint64_t *random) {
     }
     const uint32_t size = tokenizer_size(at->speaker->model->tokenizer);
     float *logits = calloc(size, sizeof *logits);
+    int32_t forced[16];
+    const uint32_t forced_count = reply_guess_forced(at->reply, forced, 0, COUNT_OF(forced));
     reply_mask(at->reply, logits, size);
+    EXPECT(forced_count == 0 || (uint32_t)forced[0] >= size || logits[forced[0]] == 0);
     uint32_t token = preferred >= 0 ? (uint32_t)preferred : draw(random, size), tried = 0;
     for (; tried < size && logits[token] != 0; tried++) {
         token = (token + 1) % size;
