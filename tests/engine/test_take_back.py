@@ -2,18 +2,17 @@
 
 import subprocess
 
-import numpy as np
 import pytest
 from support import synthetic
 from support.memory import assert_promise_kept, budget_between, plan, prompt, run
-from support.program import HANG_SECONDS, probe
+from support.program import HANG_SECONDS, probe, snug
 
 SHAPE = synthetic.Shape(layers=5, head=128, delta_heads=3)
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return synthetic.write_gguf(tmp_path_factory.mktemp("hybrid") / "a.gguf", SHAPE, "Q8_0")
+    return synthetic.write_gguf(tmp_path_factory.mktemp("hybrid") / "a.gguf", SHAPE, "F16")
 
 
 def count_losses(model, event):
@@ -34,15 +33,15 @@ def test_a_sequence_with_no_state_in_memory_goes_back_to_its_snapshot(hybrid):
 
 @pytest.mark.parametrize("share", [0, 1])
 def test_partly_accepted_drafts_change_no_logit(hybrid, tmp_path, share):
-    draft = synthetic.write_gguf(tmp_path / "draft.gguf", SHAPE, "Q8_0")
-    # The draft is the model itself, so only the penalty makes it miss.
-    flags = (*prompt(70), "-n", 100, "-c", 256, "--repeat-penalty", 3)
+    draft = tmp_path / "draft.gguf"
+    snug("convert", hybrid, draft, "--type", "Q4_0")
+    flags = (*prompt(70), "-n", 100, "-c", 256)
     drafting = (*flags, "-md", draft, "--draft", 6, "--draft-min", 3)
     run(hybrid, *flags, "--draft", 0, "--logits", tmp_path / "plain")
     memory = budget_between(hybrid, share, *drafting)
     report = assert_promise_kept(run(hybrid, *drafting, *memory, "--logits", tmp_path / "drafted"))
     assert 0 < report["accepted_tokens"] < report["drafted_tokens"]
-    assert np.array_equal(np.fromfile(tmp_path / "plain"), np.fromfile(tmp_path / "drafted"))
+    assert (tmp_path / "plain").read_bytes() == (tmp_path / "drafted").read_bytes()
 
 
 def test_the_kept_inputs_are_planned_for_each_guess(hybrid):
