@@ -36,8 +36,10 @@ def counts_of(usage):
 
 
 def ask(server, content, **more):
-    chat = server.client().chat.completions
-    answer = chat.create(messages=MESSAGES, prediction=predicted(content), **ASKED, **more)
+    with server.client() as client:
+        answer = client.chat.completions.create(
+            messages=MESSAGES, prediction=predicted(content), **ASKED, **more
+        )
     assert all(choice.message.content == ANSWER for choice in answer.choices)
     return counts_of(answer.usage)
 
@@ -67,13 +69,14 @@ def test_counts_are_summed_over_choices(guessing):
 
 
 def test_a_stream_reports_the_counts(guessing):
-    *chunks, last = guessing.client().chat.completions.create(
-        messages=MESSAGES,
-        prediction=predicted(ANSWER),
-        stream=True,
-        stream_options={"include_usage": True},
-        **ASKED,
-    )
+    with guessing.client() as client:
+        *chunks, last = client.chat.completions.create(
+            messages=MESSAGES,
+            prediction=predicted(ANSWER),
+            stream=True,
+            stream_options={"include_usage": True},
+            **ASKED,
+        )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ANSWER
     assert counts_of(last.usage)[0] > len(ANSWER) / 2
 
@@ -87,12 +90,12 @@ def test_completions_take_a_prediction_too(guessing):
 
 
 def test_a_prediction_is_cut_to_the_context_and_freed(guessing):
-    before = guessing.wait_for(requests_running=0)["server_bytes"]
+    before = guessing.wait_for(connections=1)["server_bytes"]
     assert ask(guessing, ANSWER + "😀" * 60_000)[0] > len(ANSWER) / 2
     assert ask(guessing, "0" * CONTEXT + ANSWER)[0] == 0
     # A request that is refused later on has had its prediction tokenized.
     assert guessing.post(CHAT, {"messages": [], "prediction": predicted(ANSWER)}).status == 400
-    assert guessing.state()["use"]["server_bytes"] <= before
+    assert guessing.wait_for(connections=1)["server_bytes"] == before
 
 
 def test_without_speculation_a_prediction_is_ignored(reciter):
