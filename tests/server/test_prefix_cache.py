@@ -88,7 +88,7 @@ def test_keys_share_no_prefix(model, slots):
 
 def test_a_right_guess_at_another_keys_prompt_changes_no_figure(model):
     def figures(guess):
-        flags = "-c", 512, "-t", 1, "-md", model, "--api-key", "ann,bo"
+        flags = "-c", 512, "-t", 1, "-md", model, "--draft-min", 1, "--api-key", "ann,bo"
         with serving(model, *flags) as server:
             ask(server, ids(1, 200), "ann")
             ask(server, guess, "bo")
@@ -110,7 +110,8 @@ def test_keys_share_nothing_of_the_draft_models_cache(model):
         ask(server, ids(1, 400), key, max_tokens=4)
         return count() - before
 
-    with serving(model, "-c", 512, "-t", 1, "-md", model, "--api-key", "ann,bo") as server:
+    flags = "-c", 512, "-t", 1, "-md", model, "--draft-min", 1, "--api-key", "ann,bo"
+    with serving(model, *flags) as server:
         cold, warm, other = reads("ann"), reads("ann"), reads("bo")
     assert warm < 100 and min(cold, other) >= 800
 

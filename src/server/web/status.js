@@ -163,6 +163,7 @@ class MemoryView {
 
   #showActivity({ plan, use }) {
     const lookups = use.expert_hits_total + use.expert_misses_total;
+    const guesses = use.draft_tokens_total;
     showRows(byId("activity"), [
       ["Requests", `${use.requests_running} running, ${use.requests_waiting} waiting`],
       use.requests_paused > 0 && ["Paused for memory", plural(use.requests_paused, "request")],
@@ -170,6 +171,11 @@ class MemoryView {
       lookups > 0 && [
         "Experts in memory",
         `${threeDigits((100 * use.expert_hits_total) / lookups)}% of uses`,
+      ],
+      plan.drafter && ["Drafter", plan.drafter],
+      guesses > 0 && [
+        "Guesses accepted",
+        `${threeDigits((100 * use.accepted_draft_tokens_total) / guesses)}%`,
       ],
       ["CPU", `${plural(plan.threads, "thread")}, ${plan.kernels}`],
     ]);

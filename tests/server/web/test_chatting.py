@@ -222,6 +222,13 @@ def test_the_memory_panel_shows_the_disk_and_other_programs(tab, script):
     until(lambda: "and grew back once." in panel() and "Taken" not in panel())
 
 
+def test_the_panel_shows_the_drafter_and_its_acceptance(tab, script):
+    use = {"draft_tokens_total": 200, "accepted_draft_tokens_total": 150}
+    script.plan = {"plan": {"drafter": "copy"}, "use": use}
+    tab.open(script.url)
+    assert "Drafter copy Guesses accepted 75.0%" in " ".join(tab.text("#memory").split())
+
+
 def test_without_the_libraries_answers_are_plain_text(tab, script, monkeypatch):
     serve = Handler.do_GET
     monkeypatch.setattr(
