@@ -81,6 +81,7 @@ static void describe(snug_model *model) {
     }
     const Graph *graph = model->graph;
     if (graph == NULL) {
+        info->architecture = model->lone_head != NULL ? model->lone_head : "";
         return;
     }
     info->architecture = graph->architecture;
@@ -118,7 +119,12 @@ static snug_status build_graph(snug_model *model, const snug_model_options *opti
     }
     model->prediction = (PredictionChoice){options->no_predictors, threshold != NULL,
                                            threshold != NULL ? *threshold : 0};
+    model->lone_head = model_lone_head(model->checkpoint);
+    if (model->lone_head != NULL) {
+        return SNUG_OK;
+    }
     TRY(model_describe(model->ledger, model->checkpoint, model->prediction, &model->graph, error));
+    draft_head_find(model->ledger, model->checkpoint, model->graph, &model->head, &model->no_head);
     return model_rank_neurons(model->checkpoint, model->graph, &model->no_statistics, error);
 }
 
@@ -126,7 +132,9 @@ static snug_status build_graph(snug_model *model, const snug_model_options *opti
 static snug_status check_supported(Ledger *ledger, Checkpoint *checkpoint, snug_error *error) {
     Graph *graph = NULL;
     const snug_status status =
-        model_describe(ledger, checkpoint, (PredictionChoice){0}, &graph, error);
+        model_lone_head(checkpoint) != NULL
+            ? SNUG_OK
+            : model_describe(ledger, checkpoint, (PredictionChoice){0}, &graph, error);
     graph_free(graph);
     checkpoint_close(checkpoint);
     os_trim_heap();
@@ -223,6 +231,7 @@ snug_status snug_model_open(const char *name, const snug_model_options *given, s
 void snug_model_close(snug_model *model) {
     if (model != NULL) {
         tokenizer_free(model->tokenizer);
+        draft_head_release(&model->head);
         graph_free(model->graph);
         checkpoint_close(model->checkpoint);
         if (model->engine != NULL) {
@@ -262,7 +271,7 @@ const char *snug_model_sampling(const snug_model *model, snug_generate_options *
 }
 
 uint64_t model_plan_bytes(const snug_model *model) {
-    const Graph *graph = model->graph;
+    const Graph *graph = model->head.graph != NULL ? model->head.graph : model->graph;
     return graph != NULL
                ? ((uint64_t)graph->value_count + graph->matrix_count) * PLAN_BYTES_PER_ENTRY
                : 0;

@@ -2,8 +2,8 @@
 #ifndef SNUG_ENGINE_MODEL_H
 #define SNUG_ENGINE_MODEL_H
 
+#include "engine/draft_head.h"
 #include "engine/lease.h"
-#include "model/model.h"
 #include "tokenizer/tokenizer.h"
 
 /* The memory that a caller may hold without declaring it in a plan, as for a prompt's ids. */
@@ -11,12 +11,15 @@
 
 struct snug_model {
     Checkpoint *checkpoint;
-    Graph *graph;         /* NULL if the model was opened only to tokenize */
+    Graph *graph;         /* NULL if the model was opened only to tokenize, or is a head */
     Tokenizer *tokenizer; /* or NULL, and then `no_tokenizer` says why */
     snug_error no_tokenizer;
     SpecialTokens special;
     PredictionChoice prediction;
     snug_error no_statistics; /* why a PowerInfer model's neurons are unranked; or empty */
+    DraftHead head;           /* the one that ships with the model */
+    snug_error no_head;       /* why such a head is not used; or empty */
+    const char *lone_head;    /* if the checkpoint is a drafting head alone, its kind; or NULL */
     snug_model_info info;
     snug_progress progress; /* the caller's, while the model opens; remote files point to it */
 

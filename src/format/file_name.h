@@ -11,6 +11,11 @@
 /* Whether a GGUF's name, without its folder, marks a draft head for speculative decoding. */
 bool file_name_is_draft_head(const char *name);
 
+/* Says how well the file `name` suits the GGUF `model_name` as its MTP head or assistant: 0 if not
+ * at all, and more for a better one. Neither name has a folder. `in_mtp_folder` says that the file
+ * lies in a folder MTP beside the model. An empty `model_name` stands for the only model there. */
+uint32_t file_name_rank_head(const char *model_name, const char *name, bool in_mtp_folder);
+
 /* The parsed name of one shard of a numbered set, such as "model-00002-of-00005.safetensors". */
 typedef struct PartName {
     const char *name;

@@ -34,6 +34,20 @@ typedef struct GraphNeurons {
     const float *rates;    /* mean firing rate of each NEURON_BLOCK neurons along `order` */
 } GraphNeurons;
 
+/* A drafting head guesses tokens from the model's hidden state. Its ops lie among the model's:
+ *
+ *   the model | the head's keys and values | the model's outputs | the rest of the head
+ *             ^ recall_op                  ^ first_output_op     ^ first_op
+ *
+ * A pass of the model ends at `first_op`, so it fills the head's KV cache as it goes. A draft runs
+ * the head's two parts alone. A head that reads the model's KV cache has only the second. */
+typedef struct GraphHead {
+    const char *name;   /* as messages call it; NULL if the graph has no head */
+    uint32_t recall_op; /* the head's first op, an OP_RECALL */
+    uint32_t first_op;
+    uint32_t output_op; /* the model's product with its output matrix, or the head's own */
+} GraphHead;
+
 typedef struct Graph {
     Arena arena;
     const char *architecture;
@@ -56,6 +70,7 @@ typedef struct Graph {
     const GraphExpert *experts;
     uint32_t expert_count;
     GraphNeurons *neurons; /* one for each layer, or NULL */
+    GraphHead draft_head;
 } Graph;
 
 /* Frees a graph that model_describe made. Accepts NULL. */
@@ -66,6 +81,23 @@ ValueId graph_output(const Graph *graph, GraphOutput name);
 
 /* Returns the op that multiplies by the output matrix, or NULL if the graph has no logits. */
 const Op *graph_head(const Graph *graph);
+
+static inline bool graph_has_draft_head(const Graph *graph) {
+    return graph->draft_head.name != NULL;
+}
+
+/* The number of ops that a pass with logits runs. */
+static inline uint32_t graph_pass_op_count(const Graph *graph) {
+    return graph_has_draft_head(graph) ? graph->draft_head.first_op : graph->op_count;
+}
+
+/* Whether a draft by the graph's head runs op `index`. */
+static inline bool graph_op_drafts(const Graph *graph, uint32_t index) {
+    const GraphHead *head = &graph->draft_head;
+    return graph_has_draft_head(graph) &&
+           (index >= head->first_op || index == head->output_op ||
+            (index >= head->recall_op && index < graph->first_output_op));
+}
 
 /* Returns the op that writes the KV cache which `attention` reads. That may be `attention`. */
 const Op *graph_kv_owner(const Graph *graph, const Op *attention);

@@ -56,6 +56,8 @@ static const OpTraits traits[] = {
     [OP_DEVICE] = {"device", 3, .scratch = OP_SCRATCH_NONE},
     [OP_RECEIVE] = {"receive", 0, .scratch = OP_SCRATCH_NONE},
     [OP_SEND] = {"send", 1, .scratch = OP_SCRATCH_NONE},
+    [OP_CONCAT] = {"concat", 2, .scratch = OP_SCRATCH_NONE},
+    [OP_RECALL] = {"recall", 1, .scratch = OP_SCRATCH_NONE},
 };
 _Static_assert(COUNT_OF(traits) == OP_KIND_COUNT, "every kind of op needs a row of traits");
 

@@ -40,6 +40,8 @@ typedef enum OpKind {
     OP_DEVICE,       /* a value that a device computes; only the planner adds this op */
     OP_RECEIVE,      /* a value from the rank that runs the earlier layers */
     OP_SEND,         /* sends in[0], which is also its `out`, to the rank with the later layers */
+    OP_CONCAT,       /* the columns of in[0], then those of in[1] */
+    OP_RECALL,       /* for a drafting head: each token gets the hidden state of the one before */
     OP_KIND_COUNT
 } OpKind;
 
@@ -54,7 +56,9 @@ typedef enum GraphInput {
 typedef enum GraphOutput {
     GRAPH_OUTPUT_NONE,
     GRAPH_OUTPUT_LOGITS,
-    GRAPH_OUTPUT_SENT /* values for the next rank */
+    GRAPH_OUTPUT_SENT,        /* values for the next rank */
+    GRAPH_OUTPUT_HIDDEN,      /* what the final norm gives, in a graph with a drafting head */
+    GRAPH_OUTPUT_DRAFT_HIDDEN /* the head's guess at that, which its next step starts from */
 } GraphOutput;
 
 typedef enum Activation {
@@ -103,6 +107,7 @@ typedef struct RopeFrequencies {
 typedef struct AnglesOp {
     RopeFrequencies usual;
     RopeFrequencies extended; /* for sequences longer than Graph.extended_after, if that is set */
+    uint32_t position_offset; /* is added to each position */
 } AnglesOp;
 
 /* Rotates the first n columns of each head, where n is the width of in[1], the angles. */
@@ -112,7 +117,7 @@ typedef struct RopeOp {
 } RopeOp;
 
 /* Query head h reads KV head h / (heads / kv_heads). Without in[1] and in[2] the op stores nothing,
- * and shares the KV cache of the earlier op with the same `state`. */
+ * and shares the KV cache of the earlier op with the same `state`. Without in[0] it only stores. */
 typedef struct AttentionOp {
     uint32_t state; /* see op_state */
     uint32_t heads, kv_heads, head_size;
@@ -121,6 +126,7 @@ typedef struct AttentionOp {
     const float *slopes; /* ALiBi adds slope × (key − query position) to scaled scores; or NULL */
     float cap;           /* scores become cap × tanh(score / cap); 0 is off */
     bool has_sinks;      /* each head's softmax gets one more score, from `sinks`, with no value */
+    bool skips_first;    /* no token sees position 0, which therefore must not ask */
     VectorId sinks;      /* NO_ID without sinks */
 } AttentionOp;
 

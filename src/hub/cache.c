@@ -106,7 +106,7 @@ bool hub_cache_choose(const HubCache *cache, const char *tag, bool needs_weights
         listing_choose_shards(listing, hub_cache_snapshot(cache).text, NULL) == SNUG_OK;
     for (size_t i = 0; is_complete && i < listing->count; i++) {
         const ListedFile *entry = &listing->files[i];
-        is_complete = entry->role == ROLE_UNUSED ||
+        is_complete = !listed_file_is_needed(entry) ||
                       os_path_kind_of(hub_cache_file(cache, entry->name).text) == OS_PATH_FILE;
     }
     /* transformers fetches tokenizers separately, so a snapshot that it made may lack one. */
@@ -128,7 +128,7 @@ snug_status hub_cache_verify(const HubCache *cache, Listing *listing, snug_error
     for (size_t i = 0; i < listing->count; i++) {
         ListedFile *entry = &listing->files[i];
         const LongText hash = hub_cache_linked_hash(cache, entry->name);
-        if (entry->role == ROLE_UNUSED || !hash.text[0]) {
+        if (!listed_file_is_needed(entry) || !hash.text[0]) {
             continue;
         }
         const LongText path = hub_cache_file(cache, entry->name);

@@ -193,6 +193,23 @@ static snug_status check_headers(Repository *repository, const HubRequest *reque
     return repository->client.ignores_ranges ? SNUG_OK : status;
 }
 
+/* The model runs without its drafting head, so only `snug pull` fails for the lack of it. */
+static snug_status fetch_head(Repository *repository, HubNeed need, snug_error *error) {
+    snug_status status = survey(repository, ROLE_DRAFT_HEAD, need == HUB_NEED_LATEST, error);
+    if (status == SNUG_OK) {
+        status = download_files(repository, ROLE_DRAFT_HEAD, error);
+    }
+    if (status == SNUG_OK) {
+        return SNUG_OK;
+    }
+    error_prefix(error, "the model is in the cache, but its drafting head is not");
+    /* The report lets a caller that has cancelled the download say so again. */
+    return need == HUB_NEED_LATEST
+               ? status
+               : download_report(repository->cache.progress, "Going on without the drafting head",
+                                 0, 0, error);
+}
+
 /* Downloads what the request needs. The branch's ref moves last, so an interrupted update leaves
  * the earlier revision in use. */
 static snug_status fetch_listed(Repository *repository, const HubRequest *request, bool was_cached,
@@ -215,6 +232,7 @@ static snug_status fetch_listed(Repository *repository, const HubRequest *reques
     if (fetches_weights || (!listing->gguf && !was_cached)) {
         TRY(hub_cache_move_ref(&repository->cache, repository->name.revision, error));
     }
+    TRY(fetches_weights ? fetch_head(repository, need, error) : SNUG_OK);
     if (fetches_weights || (need == HUB_NEED_TOKENIZER && !listing->gguf)) {
         return hub_cache_open(&repository->cache, listing, location, error);
     }

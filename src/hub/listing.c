@@ -235,6 +235,41 @@ static void choose_statistics(Listing *listing, const Candidate *model) {
     }
 }
 
+/* Finds the best drafting head in the folder that is the first `length` characters of `model_path`,
+ * or in its folder MTP. */
+static ListedFile *find_head(const Listing *listing, const char *model_path, size_t length,
+                             const char *model_name) {
+    ListedFile *best = NULL;
+    uint32_t best_rank = 0;
+    for (ListedFile *entry = listing->files; entry < listing->files + listing->count; entry++) {
+        if (strncmp(entry->name, model_path, length) != 0) {
+            continue;
+        }
+        const bool is_inside = starts_caseless(entry->name + length, "mtp/");
+        const char *name = entry->name + length + (is_inside ? strlen("mtp/") : 0);
+        const uint32_t rank =
+            strchr(name, '/') ? 0 : file_name_rank_head(model_name, name, is_inside);
+        if (rank > best_rank) {
+            best = entry;
+            best_rank = rank;
+        }
+    }
+    return best;
+}
+
+/* Selects the head that the model will find beside it. See engine/draft_head.c. */
+static void choose_head(Listing *listing, const Candidate *model) {
+    const char *name = model->name + model->base;
+    ListedFile *head = find_head(listing, model->name, model->base, name);
+    if (!head && model->split.total > 1 && model->base > 0) {
+        const char *slash = memrchr(model->name, '/', model->base - 1);
+        head = find_head(listing, model->name, slash ? (size_t)(slash + 1 - model->name) : 0, name);
+    }
+    if (head) {
+        head->role = ROLE_DRAFT_HEAD;
+    }
+}
+
 static snug_status choose_parts(Listing *listing, const Candidate *model, snug_error *error) {
     listing->gguf = model->name;
     assign_role(listing, model->name, ROLE_WEIGHTS);
@@ -277,6 +312,7 @@ static snug_status choose_gguf(Listing *listing, const char *tag, snug_error *er
                     count, tag, ties.text);
     }
     choose_statistics(listing, &model);
+    choose_head(listing, &model);
     return choose_parts(listing, &model, error);
 }
 
@@ -348,6 +384,7 @@ snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights
     }
     listing->index = ends_caseless(weights->name, ".json") ? weights->name : NULL;
     weights->role = listing->index ? ROLE_SETTINGS : ROLE_WEIGHTS;
+    choose_head(listing, &(Candidate){.name = ""});
     return SNUG_OK;
 }
 

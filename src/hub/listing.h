@@ -8,7 +8,8 @@
 
 #define LISTING_MAX_FILES 200000
 
-typedef enum FileRole { ROLE_UNUSED, ROLE_SETTINGS, ROLE_WEIGHTS } FileRole;
+/* A model is complete without the file that has ROLE_DRAFT_HEAD. */
+typedef enum FileRole { ROLE_UNUSED, ROLE_SETTINGS, ROLE_WEIGHTS, ROLE_DRAFT_HEAD } FileRole;
 
 /* The state of the cached copy of a file. A copy of the wrong size counts as missing. */
 typedef enum CopyState { COPY_TRUSTED, COPY_MISSING, COPY_DAMAGED } CopyState;
@@ -20,6 +21,10 @@ typedef struct ListedFile {
     uint64_t size;                /* the size and the hash are unknown until the hub is asked */
     char hash[SHA256_DIGITS + 1]; /* SHA-256 of the content, or git's SHA-1 of the blob */
 } ListedFile;
+
+static inline bool listed_file_is_needed(const ListedFile *entry) {
+    return entry->role == ROLE_SETTINGS || entry->role == ROLE_WEIGHTS;
+}
 
 typedef struct Listing {
     Arena arena;

@@ -229,7 +229,7 @@ static snug_status open_file(Folder *folder, const char *name, File **opened, sn
     Listing *listing = &repository->listing;
     ListedFile *entry = listing_find(listing, text_format("%s%s", repository->prefix, name).text);
     *opened = NULL;
-    if (!entry || entry->role == ROLE_UNUSED) {
+    if (!entry || !listed_file_is_needed(entry)) {
         return SNUG_OK;
     }
     const LongText cached = hub_cache_file(&repository->cache, entry->name);
@@ -255,7 +255,7 @@ static snug_status list_files(Folder *folder, Buffer *names, snug_error *error) 
     const Repository *repository = (Repository *)folder;
     for (size_t i = 0; i < repository->listing.count; i++) {
         const ListedFile *entry = &repository->listing.files[i];
-        if (entry->role != ROLE_UNUSED) {
+        if (listed_file_is_needed(entry)) {
             /* Every chosen file lies under `repository->prefix`, the chosen GGUF's folder or "". */
             const char *name = entry->name + strlen(repository->prefix);
             if (!buffer_append(names, name, strlen(name) + 1)) {

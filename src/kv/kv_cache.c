@@ -178,6 +178,7 @@ void kv_cache_cut(KvCache *cache, uint32_t sequence, uint32_t position) {
 
 void kv_cache_restore(KvCache *cache, uint32_t sequence, uint32_t kept_pages, uint32_t length) {
     release_pages_from(cache, sequence, kept_pages);
+    cache->is_replaced[sequence] = true;
     for (uint32_t i = sequence; i < slot_count(cache); i += cache->sequences) {
         clear_slot(cache, i);
     }
@@ -191,6 +192,7 @@ static void share(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t p
         kv_cache_page_table(cache, sequence)[i] = page;
         page_pool_hold(&cache->store.pools[PAGES_CONTEXT], page);
     }
+    cache->is_replaced[sequence] = true;
     cache->slots[sequence].length = position;
 }
 

@@ -169,9 +169,10 @@ static snug_status open_page(KvCache *cache, PageKind kind, const Span *span, ui
     return page_store_open(&cache->store, page, continues, error);
 }
 
-static snug_status open_span(KvCache *cache, const Span *span, snug_error *error) {
+/* Opens the span's pages of the first `kinds` kinds. */
+static snug_status open_span(KvCache *cache, const Span *span, uint32_t kinds, snug_error *error) {
     TRY(kv_pass_lengthen(cache, span->sequence, span->position + span->count, error));
-    for (PageKind kind = 0; kind < PAGE_KINDS; kind++) {
+    for (PageKind kind = 0; kind < kinds; kind++) {
         const PageRange range = written_range(cache, kind, span);
         for (uint32_t i = range.first; i < range.end; i++) {
             TRY(open_page(cache, kind, span, i, error));
@@ -211,7 +212,8 @@ static snug_status ready_reads(KvCache *cache, const Span *spans, uint32_t count
     return any_left ? page_store_size_stream(store, bytes, error) : SNUG_OK;
 }
 
-snug_status kv_pass_begin(KvCache *cache, const Span *spans, uint32_t count, snug_error *error) {
+static snug_status begin(KvCache *cache, const Span *spans, uint32_t count, uint32_t written_kinds,
+                         snug_error *error) {
     cache->store.trouble = TROUBLE_NONE;
     cache->store.clock++;
     for (PageKind kind = 0; kind < PAGE_KINDS; kind++) {
@@ -220,7 +222,7 @@ snug_status kv_pass_begin(KvCache *cache, const Span *spans, uint32_t count, snu
     snug_status status = ask_for_room(cache, spans, count, error);
     for (const Span *next = spans; next < spans + count && status == SNUG_OK;) {
         const Span span = span_take_branches(&next, spans + count);
-        status = open_span(cache, &span, error);
+        status = open_span(cache, &span, written_kinds, error);
     }
     status = status == SNUG_OK ? ready_reads(cache, spans, count, error) : status;
     for (const Span *next = spans; next < spans + count && status != SNUG_OK;) {
@@ -229,6 +231,22 @@ snug_status kv_pass_begin(KvCache *cache, const Span *spans, uint32_t count, snu
     }
     cache->store.clock += status != SNUG_OK;
     return status;
+}
+
+snug_status kv_pass_begin(KvCache *cache, const Span *spans, uint32_t count, snug_error *error) {
+    return begin(cache, spans, count, PAGE_KINDS, error);
+}
+
+snug_status kv_pass_begin_draft(KvCache *cache, const Span *spans, uint32_t count,
+                                snug_error *error) {
+    return begin(cache, spans, count, spans[0].count > 0 ? PAGES_CONTEXT + 1 : 0, error);
+}
+
+void kv_pass_end_draft(KvCache *cache, const Span *spans, uint32_t count) {
+    for (const Span *span = spans; span < spans + count; span++) {
+        kv_cache_cut(cache, span->sequence, span->position);
+    }
+    cache->store.clock++;
 }
 
 void kv_pass_end(KvCache *cache, const Span *spans, uint32_t count) {

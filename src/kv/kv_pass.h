@@ -32,6 +32,13 @@ static inline Span span_take_branches(const Span **next, const Span *end) {
 snug_status kv_pass_begin(KvCache *cache, const Span *spans, uint32_t count, snug_error *error);
 void kv_pass_end(KvCache *cache, const Span *spans, uint32_t count);
 
+/* The same for a drafting head, which writes only pages of the whole context, and nothing if the
+ * spans are empty. Each span starts at its sequence's end, where the sequence ends again
+ * afterwards. */
+snug_status kv_pass_begin_draft(KvCache *cache, const Span *spans, uint32_t count,
+                                snug_error *error);
+void kv_pass_end_draft(KvCache *cache, const Span *spans, uint32_t count);
+
 /* The part of kv_pass_begin that lengthens a sequence to `end` tokens and takes pages of the pool.
  */
 snug_status kv_pass_lengthen(KvCache *cache, uint32_t sequence, uint32_t end, snug_error *error);

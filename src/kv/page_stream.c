@@ -9,7 +9,9 @@ static LayerScan describe_scan(const PageStream *stream, const Op *op, const Spa
     const uint32_t count =
         stream->graph->values[op->out].outputs_only ? span->outputs : span->count;
     const uint32_t end = span->position + span->count;
-    const uint32_t first = cpu_attention_first_page(&op->attention, end - count);
+    const uint32_t first = op->in[0] == NO_ID
+                               ? span->position / CACHE_PAGE_TOKENS
+                               : cpu_attention_first_page(&op->attention, end - count);
     return (LayerScan){
         .layer = layer,
         .sequence = span->sequence,
@@ -107,8 +109,8 @@ static void read_ahead(PageStream *stream) {
     }
 }
 
-void page_stream_begin(PageStream *stream, KvCache *cache, const Graph *graph, uint32_t op_count,
-                       const Span *spans, uint32_t span_count) {
+void page_stream_begin(PageStream *stream, KvCache *cache, const Graph *graph, uint32_t first_op,
+                       uint32_t op_count, const Span *spans, uint32_t span_count) {
     const uint64_t bytes = cache->store.stream_buffer.bytes;
     *stream =
         (PageStream){.cache = cache,
@@ -116,6 +118,7 @@ void page_stream_begin(PageStream *stream, KvCache *cache, const Graph *graph, u
                      .spans = spans,
                      .span_count = span_count,
                      .op_count = op_count,
+                     .next_op = first_op,
                      .slots = bytes > 0 ? (uint32_t)(bytes / cache->layout.segment_bytes) : 0};
     read_ahead(stream);
 }

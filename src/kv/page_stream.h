@@ -38,10 +38,10 @@ typedef struct PageStream {
     snug_error failure; /* a page could not be read, so the results of its sequences are wrong */
 } PageStream;
 
-/* Call this after kv_pass_begin. The pass must then scan each span for each attention op among the
- * graph's first `op_count`, in order. */
-void page_stream_begin(PageStream *stream, KvCache *cache, const Graph *graph, uint32_t op_count,
-                       const Span *spans, uint32_t span_count);
+/* Call this after kv_pass_begin. The pass must then scan each span for each attention op in
+ * [first_op, op_count), in order. */
+void page_stream_begin(PageStream *stream, KvCache *cache, const Graph *graph, uint32_t first_op,
+                       uint32_t op_count, const Span *spans, uint32_t span_count);
 /* Waits for reads that a failed pass has left. */
 void page_stream_end(PageStream *stream);
 

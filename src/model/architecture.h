@@ -8,6 +8,17 @@
 
 struct Builder;
 
+/* A kind of drafting head, which guesses tokens from a model's hidden state. */
+typedef struct HeadKind {
+    const char *name;
+    /* Whether a checkpoint holds such a head, alone or with its model. */
+    bool (*is_in)(const Checkpoint *checkpoint);
+    /* Whether a checkpoint holds such a head and no model. */
+    bool (*is_alone_in)(const Checkpoint *checkpoint);
+    /* Emits the head's ops after the model's, with the weights of `source`. */
+    void (*build)(struct Builder *builder, const Checkpoint *source);
+} HeadKind;
+
 typedef struct Architecture {
     const char *name;     /* config.json's model_type */
     const char *aliases;  /* other model types, separated by spaces; or NULL */
@@ -37,6 +48,7 @@ typedef struct Architecture {
     void (*read)(SettingsReader *reader, ModelConfig *config);
     /* Emits the ops, down to the logits. */
     void (*build)(struct Builder *builder);
+    const HeadKind *head; /* the drafting head that this family may have, or NULL */
 } Architecture;
 
 /* Other architectures reuse Llama's config keys, tensor names, forward pass and sizes. */

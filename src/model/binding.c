@@ -26,7 +26,7 @@ static bool is_stored(const Builder *builder, NameChoice choice) {
 
 NameChoice binding_choose(const Builder *builder, WeightRole role) {
     const uint32_t spellings = names_spellings(&builder->names, role);
-    NameChoice choice = {.role = role, .layer = builder->layer};
+    NameChoice choice = {.role = role, .layer = builder->layer - builder->first_named_layer};
     while (spellings > 1 && choice.spelling < spellings && !is_stored(builder, choice)) {
         choice.spelling++;
     }
@@ -102,6 +102,7 @@ TensorNames binding_gguf_names(const Architecture *architecture) {
 }
 
 void binding_start(Builder *builder) {
+    ledger_free(builder->used);
     builder->used = ledger_alloc(builder->graph->arena.ledger,
                                  builder->checkpoint->tensor_count * sizeof *builder->used);
     if (!builder->used) {
@@ -213,7 +214,8 @@ MatrixId bind_head(Builder *builder, uint32_t columns) {
 static bool is_offset_norm(WeightRole role) {
     return role == ROLE_FINAL_NORM || role == ROLE_ATTENTION_NORM || role == ROLE_QUERY_NORM ||
            role == ROLE_KEY_NORM || role == ROLE_AFTER_ATTENTION_NORM || role == ROLE_FFN_NORM ||
-           role == ROLE_AFTER_FFN_NORM;
+           role == ROLE_AFTER_FFN_NORM || role == ROLE_MTP_EMBEDDING_NORM ||
+           role == ROLE_MTP_HIDDEN_NORM || role == ROLE_MTP_FINAL_NORM;
 }
 
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,
@@ -297,6 +299,9 @@ static bool may_be_unused(const Builder *builder, const char *name) {
     if (builder_reads_gguf(builder) && builder->architecture->multimodal) {
         return matches_any(name, starts_with,
                            STRING_LIST("v.", "a.", "mm.", "model.vision_tower.", "mtp."));
+    }
+    if (builder->architecture->head && starts_with(name, "model.mtp.")) {
+        return true;
     }
     /* Tensors outside the model's prefix, such as a reward head, do not affect the logits. */
     return !starts_with(name, builder->names.prefix) &&

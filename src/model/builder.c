@@ -43,40 +43,70 @@ static void rename_inputs(Op *ops, uint32_t count, ValueId from, ValueId to) {
     }
 }
 
-/* After the last op that stores state, no row affects another, so later ops run only for the rows
- * whose logits are wanted. Each earlier value that they read gets an OP_KEEP_OUTPUTS. */
-static void narrow_to_outputs(Builder *builder) {
-    const uint32_t count = (uint32_t)(builder->ops.size / sizeof(Op));
-    uint32_t first = count;
-    while (first > 0 && !op_stores_state((const Op *)builder->ops.data + first - 1)) {
-        first--;
+static uint32_t count_ops(const Builder *builder) {
+    return (uint32_t)(builder->ops.size / sizeof(Op));
+}
+
+static GraphValue *value_at(const Builder *builder, ValueId id) {
+    return (GraphValue *)builder->values.data + id;
+}
+
+/* Appends ops that run only for the rows whose logits are wanted. Each value of all rows that they
+ * read first gets an OP_KEEP_OUTPUTS. */
+static void append_narrowed(Builder *builder, Op *ops, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++) {
+        value_at(builder, ops[i].out)->outputs_only = true;
     }
-    const uint32_t tail_count = count - first;
-    Op *tail = settings_alloc(&builder->settings, tail_count * sizeof *tail);
+    for (uint32_t i = 0; i < count; i++) {
+        for (int slot = 0; slot < OP_MAX_INPUTS; slot++) {
+            const ValueId all_rows = ops[i].in[slot];
+            if (all_rows == NO_ID || value_at(builder, all_rows)->outputs_only) {
+                continue;
+            }
+            const ValueId kept = builder_emit(builder, (Op){.kind = OP_KEEP_OUTPUTS}, all_rows,
+                                              NO_ID, NO_ID, builder_width(builder, all_rows));
+            if (kept == NO_ID) {
+                return;
+            }
+            value_at(builder, kept)->outputs_only = true;
+            rename_inputs(ops, count, all_rows, kept);
+        }
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        builder_append(builder, &builder->ops, &ops[i], sizeof *ops);
+    }
+}
+
+/* After the last op that stores state, no row affects another, so later ops are narrowed. If that
+ * op is a drafting head's, the model's product with its output matrix moves behind it. */
+static void narrow_to_outputs(Builder *builder) {
+    Op *ops = builder->ops.data;
+    const uint32_t count = count_ops(builder);
+    uint32_t stored = count;
+    while (stored > 0 && !op_stores_state(&ops[stored - 1])) {
+        stored--;
+    }
+    const uint32_t model_end = builder->first_head_op != 0 ? builder->first_head_op : count;
+    const uint32_t head_stores = (uint32_t)size_sub(stored, model_end);
+    const uint32_t outputs = head_stores > 0 ? (uint32_t)builder->hidden + 1 : stored;
+    const uint32_t output_count = model_end - outputs, rest = count - model_end - head_stores;
+    Op *tail = settings_alloc(&builder->settings, (output_count + rest) * sizeof *tail);
     if (!tail) {
         return;
     }
-    memcpy(tail, (const Op *)builder->ops.data + first, tail_count * sizeof *tail);
-    builder->ops.size = first * sizeof(Op);
-    builder->layer = first > 0 ? ((const Op *)builder->ops.data)[first - 1].layer : NO_LAYER;
-    for (uint32_t i = 0; i < tail_count; i++) {
-        for (int slot = 0; slot < OP_MAX_INPUTS; slot++) {
-            const ValueId all_rows = tail[i].in[slot];
-            if (all_rows != NO_ID && (uint32_t)all_rows < first) {
-                const ValueId kept = builder_emit(builder, (Op){.kind = OP_KEEP_OUTPUTS}, all_rows,
-                                                  NO_ID, NO_ID, builder_width(builder, all_rows));
-                rename_inputs(tail, tail_count, all_rows, kept);
-            }
-        }
+    memcpy(tail, ops + outputs, output_count * sizeof *tail);
+    memcpy(tail + output_count, ops + count - rest, rest * sizeof *tail);
+    memmove(ops + outputs, ops + model_end, head_stores * sizeof *ops);
+    Graph *graph = builder->graph;
+    graph->first_output_op = outputs + head_stores;
+    builder->ops.size = graph->first_output_op * sizeof *ops;
+    builder->layer = stored > 0 ? ops[graph->first_output_op - 1].layer : NO_LAYER;
+    append_narrowed(builder, tail, output_count);
+    if (graph_has_draft_head(graph)) {
+        graph->draft_head.first_op = count_ops(builder);
+        graph->draft_head.recall_op = head_stores > 0 ? outputs : count_ops(builder);
+        append_narrowed(builder, tail + output_count, rest);
     }
-    for (uint32_t i = 0; i < tail_count; i++) {
-        builder_append(builder, &builder->ops, &tail[i], sizeof *tail);
-    }
-    GraphValue *values = builder->values.data;
-    for (size_t i = first; i < builder->values.size / sizeof *values; i++) {
-        values[i].outputs_only = true;
-    }
-    builder->graph->first_output_op = first;
 }
 
 /* Copies a list into the graph's own memory. */
@@ -90,8 +120,7 @@ static const void *keep_list(Builder *builder, const Buffer *list, size_t record
     return copy;
 }
 
-void builder_finish(Builder *builder) {
-    narrow_to_outputs(builder);
+void builder_describe_model(Builder *builder) {
     Graph *graph = builder->graph;
     graph->architecture = builder->architecture->name;
     graph->layers = builder->config.layers;
@@ -102,12 +131,20 @@ void builder_finish(Builder *builder) {
     graph->vocabulary = builder->config.vocabulary;
     graph->trained_context = builder->config.context;
     graph->context_is_hard_limit = builder->config.positions == POSITIONS_TABLE;
+}
+
+void builder_finish(Builder *builder) {
+    narrow_to_outputs(builder);
+    Graph *graph = builder->graph;
     graph->experts = builder->experts;
     graph->ops = keep_list(builder, &builder->ops, sizeof(Op), &graph->op_count);
     graph->values = keep_list(builder, &builder->values, sizeof(GraphValue), &graph->value_count);
     graph->matrices = keep_list(builder, &builder->matrices, sizeof(Weight), &graph->matrix_count);
     graph->vectors =
         keep_list(builder, &builder->vectors, sizeof(GraphVector), &graph->vector_count);
+    if (builder_ok(builder) && graph_has_draft_head(graph)) {
+        graph->draft_head.output_op = (uint32_t)(graph_head(graph) - graph->ops);
+    }
 }
 
 void builder_release(Builder *builder) {

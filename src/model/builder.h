@@ -18,8 +18,11 @@ typedef struct Builder {
 
     uint32_t layer; /* the layer that new ops and weight roles belong to, or NO_LAYER */
     uint32_t next_layer;
+    uint32_t first_named_layer; /* the layer that tensor names call 0 */
 
     MatrixId token_table;
+    ValueId hidden;         /* the input of the model's output matrix */
+    uint32_t first_head_op; /* where the ops of a drafting head start, or 0 */
     /* The next three fields are made by the first layer that needs each, and serve all layers. */
     ValueId angles[2];    /* RoPE's angles for ModelConfig.rope, and for ModelConfig.local.rope */
     const float *slopes;  /* ALiBi's slope for each head */
@@ -32,9 +35,15 @@ typedef struct Builder {
 } Builder;
 
 /* As model_describe, but leaves the builder, with its config and its record of the bound tensors,
- * to the caller. Call builder_release afterwards in any case. */
+ * to the caller. `head` holds a drafting head to add, or is NULL. Call builder_release afterwards
+ * in any case. */
 snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                        PredictionChoice choice, snug_error *error);
+                        const Checkpoint *head, PredictionChoice choice, snug_error *error);
+/* Goes on with the settings and tensors of another checkpoint, for a head that has its own. */
+void builder_turn_to(Builder *builder, const Checkpoint *checkpoint,
+                     const Architecture *architecture);
+/* Copies the model's sizes into the graph, before a drafting head changes the config. */
+void builder_describe_model(Builder *builder);
 /* Narrows the last ops to the rows whose logits are wanted, and copies the lists into the graph. */
 void builder_finish(Builder *builder);
 /* Frees `builder->graph` too, unless the caller has taken it and set the pointer to NULL. */

@@ -50,11 +50,12 @@ static Value text_value(const char *key, const char *text) {
 static void put_by_layer(Exporter *exporter, GgufKey key, LayerTest *test, Value usual,
                          Value special) {
     const ModelConfig *config = exporter->config;
-    Value *items = settings_alloc(exporter->reader, config->layers * sizeof *items);
-    for (uint32_t layer = 0; items && layer < config->layers; layer++) {
-        items[layer] = test(config, layer) ? special : usual;
+    const uint32_t count = config->layers + config->mtp_layers;
+    Value *items = settings_alloc(exporter->reader, count * sizeof *items);
+    for (uint32_t layer = 0; items && layer < count; layer++) {
+        items[layer] = layer < config->layers && test(config, layer) ? special : usual;
     }
-    put(exporter, key, (Value){.kind = VALUE_ARRAY, .count = config->layers, .items = items});
+    put(exporter, key, (Value){.kind = VALUE_ARRAY, .count = count, .items = items});
 }
 
 static void put_flags(Exporter *exporter, GgufKey key, LayerTest *test) {
@@ -234,7 +235,10 @@ static void put_metadata(Exporter *exporter) {
     }
     exporter->keys[exporter->key_count++] =
         text_value("general.architecture", exporter->architecture->gguf.name);
-    put_count(exporter, KEY_LAYERS, config->layers);
+    put_count(exporter, KEY_LAYERS, config->layers + config->mtp_layers);
+    if (config->mtp_layers) {
+        put_count(exporter, KEY_MTP_LAYERS, config->mtp_layers);
+    }
     put_count(exporter, KEY_CONTEXT, config->context);
     put_count(exporter, KEY_WIDTH, config->width);
     put_two_counts(exporter, KEY_FFN_WIDTH, config_shares_kv, config->ffn_width,
@@ -465,9 +469,6 @@ static void refuse_unconvertible(Builder *builder) {
         settings_refuse(reader,
                         "a PowerInfer file cannot be converted: run it as it is, or give the "
                         "original checkpoint");
-    } else if (builder->config.mtp_layers) {
-        settings_refuse(reader, "this file's layers for multi-token prediction cannot be "
-                                "converted: run it as it is, or convert the original folder");
     } else if (builder->has_matrix_scales) {
         settings_refuse(
             reader, "this file's scales for whole matrices cannot be converted: run it as it is");
@@ -479,6 +480,31 @@ static void refuse_unconvertible(Builder *builder) {
     }
 }
 
+/* Builds the model with its own drafting head. A head that cannot be bound is left out. */
+static snug_status build_whole(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                               bool *drops_head, snug_error *error) {
+    const PredictionChoice choice = {0};
+    TRY(model_build(builder, ledger, checkpoint, NULL, choice, error));
+    if (model_holds_head(builder->graph, checkpoint)) {
+        builder_release(builder);
+        *drops_head =
+            model_build(builder, ledger, checkpoint, checkpoint, choice, error) != SNUG_OK;
+    }
+    if (*drops_head) {
+        builder_release(builder);
+        TRY(model_build(builder, ledger, checkpoint, NULL, choice, error));
+    }
+    const uint32_t bound = graph_has_draft_head(builder->graph);
+    /* A GGUF file's metadata is copied, so it must be true of the new file. */
+    if (builder_reads_gguf(builder) && builder->config.mtp_layers != bound) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "this file's layers for multi-token prediction are not one whole MTP head, and "
+                    "cannot be converted: run it as it is, or convert the original folder");
+    }
+    builder->config.mtp_layers = bound;
+    return SNUG_OK;
+}
+
 static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool holds_relu,
                           ModelExport **created, snug_error *error) {
     *created = NULL;
@@ -487,7 +513,8 @@ static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool hol
         return FAIL_MEMORY(ledger, "the list of GGUF tensors", error);
     }
     Builder builder;
-    snug_status status = model_build(&builder, ledger, checkpoint, (PredictionChoice){0}, error);
+    bool drops_head = false;
+    snug_status status = build_whole(&builder, ledger, checkpoint, &drops_head, error);
     if (status == SNUG_OK) {
         /* GGUF cannot record ReLU, but PowerInfer's format implies it. The activation is read
          * first, so if beyond_gguf still names it, no other setting is beyond GGUF. */
@@ -496,6 +523,9 @@ static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool hol
             builder.settings.beyond_gguf = NULL;
         }
         describe_file(&builder, out);
+        if (drops_head && !out->caveat) {
+            out->caveat = "the model's MTP head is incomplete or damaged, and was left out";
+        }
         refuse_unconvertible(&builder);
         status = builder.settings.status;
     }

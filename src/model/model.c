@@ -1,7 +1,7 @@
 #include "model/model.h"
 
 #include "base/size.h"
-#include "model/builder.h"
+#include "model/blocks/blocks.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -76,6 +76,19 @@ static const Architecture *find_by_class(SettingsReader *reader) {
 
 /* Returns the architecture that the settings name, or NULL after refusing it. For GGUF and for
  * multimodal models, this also points `reader` at the text model's keys. */
+static bool enter_text_config(SettingsReader *reader) {
+    const Value *text = settings_config(reader, "text_config");
+    if (text && text->kind != VALUE_OBJECT) {
+        settings_reject(reader, text, "but must be an object");
+        return false;
+    }
+    if (text) {
+        reader->outer = reader->root;
+        reader->root = text;
+    }
+    return true;
+}
+
 static const Architecture *find_architecture(SettingsReader *reader, bool gguf) {
     if (gguf) {
         const char *name = value_as_string(value_get(reader->root, "general.architecture"));
@@ -87,16 +100,8 @@ static const Architecture *find_architecture(SettingsReader *reader, bool gguf) 
     const char *name = settings_text(reader, settings_config(reader, "model_type"), "");
     const Architecture *architecture =
         *name ? find_named(reader, name, false) : find_by_class(reader);
-    const Value *text = settings_config(reader, "text_config");
-    if (architecture && architecture->multimodal && text) {
-        if (text->kind != VALUE_OBJECT) {
-            settings_reject(reader, text, "but must be an object");
-            return NULL;
-        }
-        reader->outer = reader->root;
-        reader->root = text;
-    }
-    return architecture;
+    return architecture && (!architecture->multimodal || enter_text_config(reader)) ? architecture
+                                                                                    : NULL;
 }
 
 static void read_config(Builder *builder) {
@@ -120,8 +125,38 @@ static void read_config(Builder *builder) {
     settings_refuse_unsupported(reader, architecture->own_keys, architecture->keys->experts);
 }
 
+void builder_turn_to(Builder *builder, const Checkpoint *checkpoint,
+                     const Architecture *architecture) {
+    SettingsReader *reader = &builder->settings;
+    builder->checkpoint = checkpoint;
+    builder->architecture = architecture;
+    builder->next_layer = 0;
+    *reader =
+        (SettingsReader){checkpoint->settings,
+                         .gguf_name = builder_reads_gguf(builder) ? architecture->gguf.name : NULL,
+                         .arena = reader->arena, .error = reader->error};
+    if (enter_text_config(reader)) {
+        read_config(builder);
+    }
+}
+
+static void build_head(Builder *builder, const Checkpoint *head) {
+    const HeadKind *kind = builder->architecture->head;
+    if (!kind || !kind->is_in(head)) {
+        settings_refuse(&builder->settings,
+                        "%s is a drafting head for another family than %s: use the head that was "
+                        "published with this model",
+                        head->path, builder->architecture->name);
+        return;
+    }
+    block_name_output(builder, builder->hidden, GRAPH_OUTPUT_HIDDEN);
+    builder->first_head_op = (uint32_t)(builder->ops.size / sizeof(Op));
+    builder->angles[0] = builder->angles[1] = NO_ID;
+    kind->build(builder, head);
+}
+
 snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                        PredictionChoice choice, snug_error *error) {
+                        const Checkpoint *head, PredictionChoice choice, snug_error *error) {
     const Buffer empty = {.ledger = ledger};
     *builder = (Builder){.checkpoint = checkpoint,
                          .graph = ledger_alloc(ledger, sizeof *builder->graph),
@@ -138,22 +173,31 @@ snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *chec
     SettingsReader *reader = &builder->settings;
     *reader =
         (SettingsReader){checkpoint->settings, .arena = &builder->graph->arena, .error = error};
+    if (model_lone_head(checkpoint)) {
+        return model_refuse_lone_head(checkpoint, error);
+    }
     builder->architecture = find_architecture(reader, builder_reads_gguf(builder));
     if (builder->architecture) {
         read_config(builder);
     }
     if (builder->architecture && builder_ok(builder)) {
+        const HeadKind *kind = builder->architecture->head;
+        builder->graph->draft_head.name = head && kind ? kind->name : NULL;
         builder->architecture->build(builder);
         binding_refuse_unused(builder);
+        builder_describe_model(builder);
+        if (head && builder_ok(builder)) {
+            build_head(builder, head);
+        }
         builder_finish(builder);
     }
     return reader->status;
 }
 
-snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
-                           Graph **described, snug_error *error) {
+static snug_status describe(Ledger *ledger, const Checkpoint *checkpoint, const Checkpoint *head,
+                            PredictionChoice choice, Graph **described, snug_error *error) {
     Builder builder;
-    const snug_status status = model_build(&builder, ledger, checkpoint, choice, error);
+    const snug_status status = model_build(&builder, ledger, checkpoint, head, choice, error);
     *described = NULL;
     if (status == SNUG_OK) {
         *described = builder.graph;
@@ -161,4 +205,47 @@ snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, Predict
     }
     builder_release(&builder);
     return status;
+}
+
+snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
+                           Graph **described, snug_error *error) {
+    return describe(ledger, checkpoint, NULL, choice, described, error);
+}
+
+snug_status model_describe_with_head(Ledger *ledger, const Checkpoint *checkpoint,
+                                     const Checkpoint *head, Graph **described, snug_error *error) {
+    return describe(ledger, checkpoint, head, (PredictionChoice){0}, described, error);
+}
+
+static const HeadKind *head_kind(const Graph *graph) {
+    for (size_t i = 0; i < COUNT_OF(registry); i++) {
+        if (strcmp(registry[i]->name, graph->architecture) == 0) {
+            return registry[i]->head;
+        }
+    }
+    return NULL;
+}
+
+bool model_takes_head(const Graph *graph) {
+    return head_kind(graph) != NULL;
+}
+
+bool model_holds_head(const Graph *graph, const Checkpoint *checkpoint) {
+    return model_takes_head(graph) && head_kind(graph)->is_in(checkpoint);
+}
+
+const char *model_lone_head(const Checkpoint *checkpoint) {
+    for (size_t i = 0; i < COUNT_OF(registry); i++) {
+        if (registry[i]->head && registry[i]->head->is_alone_in(checkpoint)) {
+            return registry[i]->head->name;
+        }
+    }
+    return NULL;
+}
+
+snug_status model_refuse_lone_head(const Checkpoint *checkpoint, snug_error *error) {
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s is no model, but the %s of one, which guesses tokens for it. Name that model, "
+                "and this with -md",
+                checkpoint->path, model_lone_head(checkpoint));
 }

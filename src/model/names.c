@@ -27,7 +27,9 @@ TensorName names_spell(const TensorNames *names, NameChoice choice, const char *
                                                 : suffix;
     }
     char layer[48] = "", expert[12] = "";
-    if (choice.role >= ROLE_FIRST_IN_LAYER) {
+    if (*module == '/') {
+        module++;
+    } else if (choice.role >= ROLE_FIRST_IN_LAYER) {
         snprintf(layer, sizeof layer, "%s.%" PRIu32 ".", names->layer, choice.layer);
     }
     const int before = (int)strcspn(module, "* ");

@@ -21,6 +21,8 @@
     X(ROLE_LAYER_INPUT_TABLE, "per_layer_token_embd") /* Gemma 4's per-layer embeddings */         \
     X(ROLE_LAYER_INPUT_PROJECTION, "per_layer_model_proj")                                         \
     X(ROLE_LAYER_INPUT_NORM, "per_layer_proj_norm")                                                \
+    X(ROLE_ASSISTANT_INPUT, "nextn.pre_projection")                                                \
+    X(ROLE_ASSISTANT_OUTPUT, "nextn.post_projection")                                              \
     X(ROLE_ATTENTION_NORM, "attn_norm") /* from this role on, each layer has its own */            \
     X(ROLE_PARALLEL_ATTENTION_NORM, "attn_norm_2")                                                 \
     X(ROLE_PARALLEL_FFN_NORM, "attn_norm")                                                         \
@@ -60,6 +62,10 @@
     X(ROLE_EXPERTS_NORM, "pre_ffw_norm_2")                                                         \
     X(ROLE_AFTER_EXPERTS_NORM, "post_ffw_norm_2")                                                  \
     X(ROLE_AFTER_DENSE_NORM, "post_ffw_norm_1")                                                    \
+    X(ROLE_MTP_EMBEDDING_NORM, "nextn.enorm")                                                      \
+    X(ROLE_MTP_HIDDEN_NORM, "nextn.hnorm")                                                         \
+    X(ROLE_MTP_INPUT, "nextn.eh_proj")                                                             \
+    X(ROLE_MTP_FINAL_NORM, "nextn.shared_head_norm")                                               \
     X(ROLE_DELTA_QKV, "attn_qkv")                                                                  \
     X(ROLE_DELTA_GATE, "attn_gate")                                                                \
     X(ROLE_DELTA_DECAY, "ssm_alpha")                                                               \
@@ -76,7 +82,8 @@ typedef enum WeightRole { EACH_ROLE(ROLE_ID) ROLE_COUNT, ROLE_NONE = ROLE_COUNT 
 #define ROLE_FIRST_IN_LAYER ROLE_ATTENTION_NORM
 
 /* Each entry of `modules` lists spellings, separated by spaces. `*` stands for an expert's number.
- * A leading `=` marks a bare parameter, whose name lacks ".weight" and whose bias adds "_bias". */
+ * A leading `=` marks a bare parameter, whose name lacks ".weight" and whose bias adds "_bias".
+ * A leading `/` marks a layer's weight whose name lacks the layer. */
 typedef struct TensorNames {
     const struct TensorNames *base; /* gives the names that are NULL here; or NULL */
     const char *prefix;             /* starts every name but the head's; a checkpoint may omit it */

@@ -52,6 +52,14 @@ static inline uint64_t column_order_bytes(const Weight *weight) {
     return size_round_up(length * sizeof(uint32_t), 64);
 }
 
+/* For a drafting head, each sequence keeps the hidden states of this many positions. */
+#define HEAD_TRAIL_ROWS 17
+#define HEAD_TRAIL_HEADER_BYTES 128
+
+static inline uint64_t head_trail_bytes(const Graph *graph) {
+    return HEAD_TRAIL_HEADER_BYTES + (uint64_t)HEAD_TRAIL_ROWS * graph->width * sizeof(float);
+}
+
 /* The size to allocate: at least LEDGER_PAGED_BYTES, from which blocks are 64-byte aligned. */
 static inline uint64_t region_allocation_bytes(uint64_t bytes) {
     return size_max(bytes, LEDGER_PAGED_BYTES);

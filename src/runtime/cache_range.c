@@ -36,8 +36,8 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
     const uint32_t kv_width = attention->kv_heads * attention->head_size;
     for (uint64_t token = 0; token < tokens; token++) {
         /* Queries are not cached, but a huge one would magnify the error of keys that underflow. */
-        float *query = queries + token * width;
-        if (!check_f16_range(runtime, "query", cpu_max_abs(cpu, query, width))) {
+        float *query = queries != NULL ? queries + token * width : NULL;
+        if (query != NULL && !check_f16_range(runtime, "query", cpu_max_abs(cpu, query, width))) {
             fill_with_nan(query, width);
         }
         if (keys == NULL) {

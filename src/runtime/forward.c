@@ -6,6 +6,7 @@
 #include "base/size.h"
 #include "runtime/devices.h"
 #include "runtime/fusion.h"
+#include "runtime/head.h"
 
 #include <math.h>
 #include <string.h>
@@ -191,7 +192,7 @@ static void run_angles(const TokenBatch *batch, const OpCall *call) {
             for (size_t i = 0; i < pairs; i++) {
                 /* The training code works in f32, and its rounding matters at long positions. */
                 const float radians = rope->radians[i] / (divisors != NULL ? divisors[i] : 1);
-                const float angle = (float)position * radians;
+                const float angle = (float)(position + angles->position_offset) * radians;
                 out[i] = cosf(angle) * rope->magnitude;
                 out[pairs + i] = sinf(angle) * rope->magnitude;
             }
@@ -226,7 +227,7 @@ static void run_attention(Pass *pass, const OpCall *call) {
     const AttentionOp *attention = &call->op->attention;
     cache_range_check_inputs(pass->runtime, attention, call->in[0], call->in[1], call->in[2],
                              call->rows);
-    pass->attended = true;
+    pass->attended = call->in[0] != NULL;
     size_t row = 0;
     for (uint32_t next = 0; next < pass->batch->span_count;) {
         AttentionSpan spans[SPANS_AT_ONCE];
@@ -316,6 +317,14 @@ static void run_keep_outputs(const TokenBatch *batch, const OpCall *call) {
     }
 }
 
+static void run_concat(const OpCall *call) {
+    for (uint32_t row = 0; row < call->rows; row++) {
+        float *out = call->out + (size_t)row * call->width;
+        memcpy(out, input_row(call, 0, row), call->in_width[0] * sizeof *out);
+        memcpy(out + call->in_width[0], input_row(call, 1, row), call->in_width[1] * sizeof *out);
+    }
+}
+
 /* The switch has no default, so that a kind of op without a case does not compile. */
 static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error) {
     const Op *op = call->op;
@@ -377,6 +386,12 @@ static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error
         /* Values computed from a file that has changed must not reach another rank. */
         TRY(weight_store_check_files(&pass->runtime->weights, error));
         return ranks->send(ranks, in[0], (uint64_t)rows * width, error);
+    case OP_CONCAT:
+        run_concat(call);
+        break;
+    case OP_RECALL:
+        head_recall(pass->runtime, pass->batch, in[0], call->out);
+        break;
     case OP_KIND_COUNT:
         break;
     }
@@ -451,7 +466,7 @@ static EarlyRoute next_early_route(const Pass *pass, uint32_t first) {
     }
     const Graph *graph = pass->graph;
     const Op *const start = graph->ops + first;
-    const Op *const end = graph->ops + graph->op_count;
+    const Op *const end = graph->ops + graph_pass_op_count(graph);
     EarlyRoute found = {.experts = start};
     while (found.experts < end && op_experts(found.experts) == NULL) {
         found.experts++;
@@ -552,11 +567,11 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
     const TokenBatch *batch = pass->batch;
     const Graph *graph = pass->graph;
     const uint32_t op_count = runtime->watcher != NULL ? runtime->watcher->op_count
-                              : pass->outputs > 0      ? graph->op_count
+                              : pass->outputs > 0      ? graph_pass_op_count(graph)
                                                        : graph->first_output_op;
     rewind_begin(runtime, batch->spans, batch->span_count);
     TRY(kv_pass_begin(&runtime->cache, batch->spans, batch->span_count, error));
-    page_stream_begin(&pass->pages, &runtime->cache, graph, op_count, batch->spans,
+    page_stream_begin(&pass->pages, &runtime->cache, graph, 0, op_count, batch->spans,
                       batch->span_count);
     runtime->is_computing = true;
     const snug_status status = run_ops(pass, op_count, error);
@@ -568,17 +583,43 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
         return status;
     }
     runtime->ran_last_pass = true;
+    head_remember(runtime, batch);
     *error = pass->pages.failure;
     return error->status;
 }
 
-snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,
-                            snug_error *error) {
+static Pass pass_start(Runtime *runtime, const TokenBatch *batch) {
     Pass pass = {.runtime = runtime, .graph = runtime->plan->request.graph, .batch = batch};
     for (uint32_t i = 0; i < batch->span_count; i++) {
         pass.tokens += batch->spans[i].count;
         pass.outputs += batch->spans[i].outputs;
     }
+    return pass;
+}
+
+snug_status runtime_run_head(Runtime *runtime, const TokenBatch *batch, snug_error *error) {
+    Pass pass = pass_start(runtime, batch);
+    const Graph *graph = pass.graph;
+    const GraphHead *head = &graph->draft_head;
+    page_stream_begin(&pass.pages, &runtime->cache, graph, head->first_op, graph->op_count,
+                      batch->spans, batch->span_count);
+    runtime->is_computing = true;
+    snug_status status = SNUG_OK;
+    for (uint32_t i = head->recall_op + 1; i < graph->op_count && status == SNUG_OK; i++) {
+        const Op *op = &graph->ops[i];
+        if (graph_op_drafts(graph, i) && i != head->output_op) {
+            status =
+                run_op(&pass, op, pass_value(&pass, op->in[0]), pass_value(&pass, op->out), error);
+        }
+    }
+    runtime->is_computing = false;
+    page_stream_end(&pass.pages);
+    return status;
+}
+
+snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,
+                            snug_error *error) {
+    Pass pass = pass_start(runtime, batch);
     *logits = pass_value(&pass, graph_output(pass.graph, GRAPH_OUTPUT_LOGITS));
     runtime->ran_last_pass = false;
     snug_error cause = runtime->fault;

@@ -57,6 +57,7 @@ typedef struct Runtime {
     uint8_t *activations; /* with devices, this memory is shared with their module's process */
     Rewind rewind;
     bool has_scratch;
+    uint8_t *head_trails; /* each sequence's last hidden states, for a drafting head; or NULL */
     Devices *devices;     /* or NULL */
     RankLink *ranks;      /* or NULL */
     uint32_t in_flight;   /* passes that were submitted and have not completed */
@@ -93,6 +94,10 @@ void runtime_destroy(Runtime *runtime);
 snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,
                             snug_error *error);
 
+/* For head.c: runs a drafting head's ops, without its OP_RECALL and its output matrix. The KV cache
+ * must be ready and the matrices resident. */
+snug_status runtime_run_head(Runtime *runtime, const TokenBatch *batch, snug_error *error);
+
 /* A pass through the whole model takes two calls, so that the ranks of a cluster can work on
  * several at once. At most runtime_depth passes may be in flight. Without a cluster that is one,
  * whose spans and tokens are borrowed, and completing it does all the work. */
@@ -107,7 +112,8 @@ static inline uint32_t runtime_depth(const Runtime *runtime) {
 
 /* ---- Guards for the f16 range of the KV cache. See cache_range.c. ---- */
 
-/* Call this before an attention op. `keys` and `values` are NULL if the op shares a KV cache. */
+/* Call this before an attention op. `keys` and `values` are NULL if the op shares a KV cache,
+ * and `queries` if it only stores. */
 void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, float *queries,
                               float *keys, float *values, uint32_t tokens);
 

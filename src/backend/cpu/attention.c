@@ -100,7 +100,8 @@ static uint8_t *head_in_page(const AttentionArgs *args, uint32_t position, uint3
 }
 
 static uint32_t window_start(const AttentionOp *attention, uint32_t position) {
-    return attention->window ? (uint32_t)size_sub(position + 1, attention->window) : 0;
+    return attention->window ? (uint32_t)size_sub(position + 1, attention->window)
+                             : attention->skips_first;
 }
 
 uint32_t cpu_attention_first_page(const AttentionOp *attention, uint32_t position) {
@@ -398,7 +399,7 @@ static void attend_within(const CpuBackend *cpu, const AttentionOp *attention,
                             .kernel = cpu->kernels->attention(span->types, attention->head_size),
                             .attention = attention,
                             .span = span,
-                            .queries = input->queries + row * width,
+                            .queries = input->queries ? input->queries + row * width : NULL,
                             .keys = input->keys ? input->keys + row * kv_width : NULL,
                             .values = input->keys ? input->values + row * kv_width : NULL,
                             .sinks = input->sinks,
@@ -409,7 +410,7 @@ static void attend_within(const CpuBackend *cpu, const AttentionOp *attention,
                             .end_segment = (uint32_t)size_min(end, own_end),
                             .begins = first <= own_first,
                             .finishes = end >= own_end};
-        args->out = out + row * width;
+        args->out = input->queries ? out + row * width : NULL;
         args->head_bytes = args->key_bytes + plane_bytes(attention, span->types.value);
         row += span->tokens;
         run.count += span->tokens > 0;
@@ -417,7 +418,9 @@ static void attend_within(const CpuBackend *cpu, const AttentionOp *attention,
             if (input->keys) {
                 store_spans(&run);
             }
-            attend_spans(&run);
+            if (input->queries) {
+                attend_spans(&run);
+            }
             run.count = 0;
         }
     }

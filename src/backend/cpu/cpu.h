@@ -254,7 +254,7 @@ typedef struct TreeRow {
 typedef struct AttentionInput {
     const AttentionSpan *spans;
     uint32_t span_count;
-    const float *queries;
+    const float *queries; /* NULL to store the keys and values, and write no output */
     /* Keys and values are NULL if the KV cache already has the tokens. Both must be finite as f16,
      * as a masked value is still multiplied by 0. The one exception is a key that is all NaN. */
     const float *keys, *values;

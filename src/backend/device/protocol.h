@@ -7,7 +7,7 @@
 #include "backend/device/facts.h"
 
 /* Raise the version with any change to the meaning of the structs below, or of an op. */
-#define PROTOCOL_VERSION 7
+#define PROTOCOL_VERSION 8
 
 #define WIRE_MAX_BACKENDS 8
 #define WIRE_MAX_MASKS 4

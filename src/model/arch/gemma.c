@@ -6,6 +6,7 @@
  * values, and one has experts beside its dense FFN. */
 #include "model/blocks/blocks.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -15,6 +16,7 @@
 #define GEMMA2_27B_LAYERS 46
 #define GEMMA3_27B_LAYERS 62
 #define GLOBAL_HEAD_SIZE 512
+#define USUAL_BACKBONE_WIDTH 1536
 
 static const ConfigKeys gemma_keys = {LLAMA_KEYS, .activation = "hidden_activation"};
 
@@ -295,9 +297,8 @@ static ValueId feed_forward(Builder *builder, ValueId x) {
     return block_add_normed(builder, dense, sparse, ROLE_AFTER_EXPERTS_NORM);
 }
 
-static void gemma_build(Builder *builder) {
-    ValueId x = block_tokens(builder, builder->config.width);
-    const ValueId inputs = builder->config.layer_input_width ? layer_inputs(builder, x) : NO_ID;
+/* Runs all layers and the final norm. `inputs` are the per-layer inputs, or NO_ID. */
+static ValueId run_layers(Builder *builder, ValueId x, ValueId inputs) {
     while (builder_next_layer(builder)) {
         const ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
         x = block_add_normed(builder, x, update, ROLE_AFTER_ATTENTION_NORM);
@@ -308,7 +309,13 @@ static void gemma_build(Builder *builder) {
             x = block_scale_by(builder, x, bind_vector(builder, ROLE_LAYER_SCALE, 1), 1);
         }
     }
-    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
+    return block_norm(builder, x, ROLE_FINAL_NORM);
+}
+
+static void gemma_build(Builder *builder) {
+    const ValueId x = block_tokens(builder, builder->config.width);
+    const ValueId inputs = builder->config.layer_input_width ? layer_inputs(builder, x) : NO_ID;
+    block_head(builder, run_layers(builder, x, inputs));
 }
 
 #define GEMMA_DEFAULTS                                                                             \
@@ -353,11 +360,133 @@ const Architecture gemma3_architecture = {
         .layer_scales = true, .attention_scale = 1, .window_period = 6,                            \
         .layer_input_rows = 262144, .experts = {.renormalised = true, .scaled = true}
 
+/* ---- Gemma 4's assistant ----
+ *
+ * It is a narrow Gemma 4 that makes only queries, and attends to the model's KV cache. Its input is
+ * a token's embedding and the hidden state of the token before. Its centroids, which pick the rows
+ * of its output matrix to compute, are not read: drafts pick rows in the same way for all heads. */
+
+static const TensorNames assistant_names = {.base = &gemma_names,
+                                            .prefix = "",
+                                            .layer = "model.layers",
+                                            .modules[ROLE_TOKEN_TABLE] = "model.embed_tokens",
+                                            .modules[ROLE_FINAL_NORM] = "model.norm",
+                                            .modules[ROLE_ASSISTANT_INPUT] = "pre_projection",
+                                            .modules[ROLE_ASSISTANT_OUTPUT] = "post_projection"};
+
+static void assistant_read(SettingsReader *reader, ModelConfig *config) {
+    gemma_read(reader, config);
+    config->logit_cap = 0;
+    /* Both of these only repeat the number of layers. */
+    (void)settings_gguf(reader, KEY_KV_SHARED_LAYERS);
+    (void)settings_gguf(reader, KEY_MTP_LAYERS);
+    (reader->gguf_name ? read_gguf_sizes : read_config_sizes)(reader, config);
+    const Value *backbone = reader->gguf_name ? settings_essential(reader, NULL, KEY_OUTPUT_WIDTH)
+                                              : value_get(reader->outer, "backbone_hidden_size");
+    config->backbone_width = settings_count(reader, backbone, USUAL_BACKBONE_WIDTH, 1, MAX_WIDTH);
+}
+
+static const Architecture assistant_architecture = {
+    .name = "gemma4_assistant",
+    .aliases = "gemma4_unified_assistant",
+    /* A draft runs at the position of the last token in the KV cache, and stands for the next. */
+    .defaults = {GEMMA4_DEFAULTS, .context = 131072, .window = 512, .position_offset = 1},
+    .keys = &gemma4_keys,
+    .own_keys = OWN_GEMMA_KEYS " per_layer_config use_bidirectional_attention",
+    .names = &assistant_names,
+    .gguf = {.name = "gemma4-assistant", .needs_divisors = true},
+    .read = assistant_read,
+};
+
+static bool holds_assistant(const Checkpoint *checkpoint) {
+    if (checkpoint->format == FORMAT_GGUF) {
+        return value_is_string(value_get(checkpoint->settings, "general.architecture"),
+                               assistant_architecture.gguf.name);
+    }
+    const Value *type = value_get(checkpoint->settings, "model_type");
+    return value_is_string(type, assistant_architecture.name) ||
+           value_is_string(type, assistant_architecture.aliases);
+}
+
+/* Makes an assistant's layer read the model's last KV cache of the same type. */
+static void share_model_cache(Builder *builder, const ModelConfig *model, LayerConfig *layer) {
+    const LayerConfig *owner = NULL;
+    for (const LayerConfig *each = model->layer; each < model->layer + model->layers; each++) {
+        owner = (each->window != 0) == (layer->window != 0) ? each : owner;
+    }
+    if (!owner || owner->head_size != layer->head_size || layer->heads % owner->kv_heads != 0 ||
+        owner->window == 1) {
+        settings_refuse(&builder->settings,
+                        "the attention of the assistant %s does not fit this model's KV cache: use "
+                        "the assistant that was published with the model",
+                        builder->checkpoint->path);
+        return;
+    }
+    layer->shares_kv = true;
+    layer->kv_layer = owner->kv_layer;
+    layer->kv_heads = owner->kv_heads;
+    /* The window counts the token that is asking, which the KV cache does not have. */
+    layer->window = (uint32_t)size_sub(owner->window, 1);
+}
+
+static void fit_assistant(Builder *builder, const ModelConfig *model) {
+    ModelConfig *config = &builder->config;
+    if (config->backbone_width != model->width || config->vocabulary != model->vocabulary) {
+        settings_refuse(&builder->settings,
+                        "the assistant %s is for a hidden size of %" PRIu32 " and %" PRIu32
+                        " tokens, but this model has %" PRIu32 " and %" PRIu32
+                        ": use the assistant that was published with the model",
+                        builder->checkpoint->path, config->backbone_width, config->vocabulary,
+                        model->width, model->vocabulary);
+    }
+    if (config->experts.count > 0) {
+        settings_refuse(&builder->settings, "an assistant with experts is not supported");
+    }
+    LayerConfig *layers = settings_alloc(&builder->settings, config->layers * sizeof *layers);
+    for (uint32_t i = 0; layers && i < config->layers; i++) {
+        layers[i] = config->layer[i];
+        share_model_cache(builder, model, &layers[i]);
+    }
+    config->layer = layers;
+}
+
+static void assistant_build(Builder *builder, const Checkpoint *source) {
+    const ModelConfig model = builder->config;
+    const ValueId logits = (ValueId)builder->first_head_op - 1;
+    const ValueId before = block_recall(builder, false);
+    ValueId x =
+        block_lookup(builder, GRAPH_INPUT_TOKENS, (EmbedOp){builder->token_table, 0}, model.width);
+    x = block_concat(builder, block_scale(builder, x, model.embedding_scale), before);
+    if (builder_ok(builder)) {
+        builder_turn_to(builder, source, &assistant_architecture);
+        fit_assistant(builder, &model);
+    }
+    if (!builder_ok(builder)) {
+        return;
+    }
+    const uint32_t width = builder->config.width;
+    x = run_layers(builder, block_linear(builder, x, ROLE_ASSISTANT_INPUT, width, false), NO_ID);
+    const ValueId next = block_linear(builder, x, ROLE_ASSISTANT_OUTPUT, model.width, false);
+    block_name_output(builder, next, GRAPH_OUTPUT_DRAFT_HIDDEN);
+    builder->token_table = binding_exists(builder, ROLE_HEAD)
+                               ? NO_ID
+                               : bind_table(builder, ROLE_TOKEN_TABLE, model.vocabulary, width);
+    block_head(builder, x);
+    /* A draft's logits take the place of the model's. */
+    Op *product = builder_writer(builder, (ValueId)(builder->ops.size / sizeof(Op)) - 1);
+    if (product) {
+        product->out = logits;
+    }
+}
+
+static const HeadKind assistant_head = {"assistant", holds_assistant, holds_assistant,
+                                        assistant_build};
+
 #define GEMMA4_PARTS                                                                               \
     .multimodal = true, .keys = &gemma4_keys, .names = &gemma_names,                               \
     .own_keys = OWN_GEMMA_KEYS " per_layer_config use_bidirectional_attention",                    \
     .gguf = {.name = "gemma4", .rope_divisors = true, .needs_divisors = true, .windows = true},    \
-    .read = gemma4_read, .build = gemma_build
+    .read = gemma4_read, .build = gemma_build, .head = &assistant_head
 
 const Architecture gemma4_architecture = {
     .name = "gemma4",

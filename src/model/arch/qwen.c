@@ -1,6 +1,6 @@
 /* Qwen2 is Llama with biases on queries, keys and values. Qwen3 normalises query and key heads
  * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. */
-#include "model/builder.h"
+#include "model/blocks/blocks.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -131,6 +131,10 @@ static const TensorNames qwen3_5_names = {
     .modules[ROLE_SHARED_GATE] = "mlp.shared_expert.gate_proj",
     .modules[ROLE_SHARED_UP] = "mlp.shared_expert.up_proj",
     .modules[ROLE_SHARED_DOWN] = "mlp.shared_expert.down_proj",
+    .modules[ROLE_MTP_EMBEDDING_NORM] = "/pre_fc_norm_embedding",
+    .modules[ROLE_MTP_HIDDEN_NORM] = "/pre_fc_norm_hidden",
+    .modules[ROLE_MTP_INPUT] = "/fc",
+    .modules[ROLE_MTP_FINAL_NORM] = "/norm",
 };
 
 static const TensorNames qwen3_5_gguf_names = {.base = &gguf_names,
@@ -203,6 +207,84 @@ static void qwen3_5_build(Builder *builder) {
     llama_build(builder);
 }
 
+/* ---- The head for multi-token prediction (MTP) ----
+ *
+ * It is one more layer of full attention. From a token's embedding and the hidden state of the
+ * token before, it guesses the token's own hidden state, which the model's output matrix reads. */
+
+static const char *mtp_prefix(const Checkpoint *checkpoint) {
+    return checkpoint_has_prefix(checkpoint, "model.mtp.") ? "model.mtp." : "mtp.";
+}
+
+static bool holds_mtp(const Checkpoint *checkpoint) {
+    if (checkpoint->format != FORMAT_GGUF) {
+        return checkpoint_has_prefix(checkpoint, mtp_prefix(checkpoint));
+    }
+    const Value *family = value_get(checkpoint->settings, "general.architecture");
+    const bool is_qwen = value_is_string(family, "qwen35") || value_is_string(family, "qwen35moe");
+    for (uint32_t i = 0; is_qwen && i < checkpoint->tensor_count; i++) {
+        if (strstr(checkpoint->tensors[i].name, ".nextn.")) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* llama.cpp's converter gives a head in a file of its own the model's embeddings, but no layer. */
+static bool holds_only_mtp(const Checkpoint *checkpoint) {
+    return checkpoint->format == FORMAT_GGUF && holds_mtp(checkpoint) &&
+           !checkpoint_has_prefix(checkpoint, "blk.0.");
+}
+
+/* Makes the head's layer the current one. It follows the model's last, and has its sizes. */
+static void enter_mtp_layer(Builder *builder, const Checkpoint *source) {
+    ModelConfig *config = &builder->config;
+    LayerConfig *layers = settings_alloc(&builder->settings, (config->layers + 1) * sizeof *layers);
+    if (!layers) {
+        return;
+    }
+    memcpy(layers, config->layer, config->layers * sizeof *layers);
+    LayerConfig *own = &layers[config->layers];
+    *own = layers[0];
+    own->mixer = MIXER_ATTENTION;
+    own->shares_kv = true;
+    own->kv_layer = builder->layer = config->layers;
+    own->skips_first = true; /* the first token has no hidden state before it */
+    config->layer = layers;
+    if (source != builder->checkpoint) {
+        ledger_free(builder->used);
+        builder->used = NULL;
+        builder->checkpoint = source;
+    }
+    if (builder_reads_gguf(builder)) {
+        builder->names = binding_gguf_names(builder->architecture);
+    } else {
+        builder->names.prefix = mtp_prefix(source);
+        builder->first_named_layer = config->layers;
+    }
+}
+
+static void mtp_build(Builder *builder, const Checkpoint *source) {
+    const uint32_t width = builder->config.width;
+    enter_mtp_layer(builder, source);
+    if (!builder_ok(builder)) {
+        return;
+    }
+    const ValueId before = block_norm(builder, block_recall(builder, true), ROLE_MTP_HIDDEN_NORM);
+    ValueId x =
+        block_lookup(builder, GRAPH_INPUT_TOKENS, (EmbedOp){builder->token_table, 0}, width);
+    x = block_concat(builder, block_norm(builder, x, ROLE_MTP_EMBEDDING_NORM), before);
+    x = block_linear(builder, x, ROLE_MTP_INPUT, width, false);
+    const ValueId normed = block_norm(builder, x, ROLE_ATTENTION_NORM);
+    block_store_kv(builder, normed);
+    x = block_add(builder, x, block_mixer(builder, normed));
+    x = block_add(builder, x, block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x));
+    x = block_norm(builder, x, ROLE_MTP_FINAL_NORM);
+    block_name_output(builder, x, GRAPH_OUTPUT_DRAFT_HIDDEN);
+}
+
+static const HeadKind mtp_head = {"MTP head", holds_mtp, holds_only_mtp, mtp_build};
+
 const Architecture qwen3_5_architecture = {
     .name = "qwen3_5",
     .aliases = "qwen3_5_text",
@@ -213,6 +295,7 @@ const Architecture qwen3_5_architecture = {
     .gguf = {.name = "qwen35", .names = &qwen3_5_gguf_names},
     .read = qwen3_5_read,
     .build = qwen3_5_build,
+    .head = &mtp_head,
 };
 
 const Architecture qwen3_5_moe_architecture = {
@@ -230,4 +313,5 @@ const Architecture qwen3_5_moe_architecture = {
     .gguf = {.name = "qwen35moe", .names = &qwen3_5_gguf_names},
     .read = qwen3_5_moe_read,
     .build = qwen3_5_build,
+    .head = &mtp_head,
 };

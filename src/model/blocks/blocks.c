@@ -84,8 +84,25 @@ ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width
     return emit_unary(builder, (Op){.kind = OP_SPLIT, .split = columns}, x, width);
 }
 
+ValueId block_concat(Builder *builder, ValueId x, ValueId y) {
+    return builder_emit(builder, (Op){.kind = OP_CONCAT}, x, y, NO_ID,
+                        builder_width(builder, x) + builder_width(builder, y));
+}
+
+ValueId block_recall(Builder *builder, bool in_passes) {
+    return emit_unary(builder, (Op){.kind = OP_RECALL}, in_passes ? builder->hidden : NO_ID,
+                      builder_width(builder, builder->hidden));
+}
+
+void block_name_output(const Builder *builder, ValueId x, GraphOutput name) {
+    if (builder_ok(builder)) {
+        builder_writer(builder, x)->output = name;
+    }
+}
+
 void block_head(Builder *builder, ValueId x) {
     const ModelConfig *config = &builder->config;
+    builder->hidden = builder->first_head_op == 0 ? x : builder->hidden;
     /* Dividing the head's input costs far less than dividing the logits. */
     const bool divided = config->logit_divisor != 0;
     x = divided ? block_scale(builder, x, 1 / config->logit_divisor) : x;
@@ -99,7 +116,5 @@ void block_head(Builder *builder, ValueId x) {
         const ScaleOp cap = {.factor = 1, .vector = NO_ID, .cap = config->logit_cap};
         x = emit_unary(builder, (Op){.kind = OP_SCALE, .scale = cap}, x, config->vocabulary);
     }
-    if (builder_ok(builder)) {
-        builder_writer(builder, x)->output = GRAPH_OUTPUT_LOGITS;
-    }
+    block_name_output(builder, x, GRAPH_OUTPUT_LOGITS);
 }

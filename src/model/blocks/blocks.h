@@ -37,6 +37,14 @@ ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width
 /* Applies experts to `x`. The router picks them by scoring the value `routed`. */
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed);
 
+ValueId block_concat(Builder *builder, ValueId x, ValueId y);
+/* Starts a drafting head: gives each token the hidden state of the one before. With `in_passes` the
+ * model's own passes run the op too, and not only drafts. */
+ValueId block_recall(Builder *builder, bool in_passes);
+/* Stores the layer's keys and values, for block_mixer to share. */
+void block_store_kv(Builder *builder, ValueId x);
+
+void block_name_output(const Builder *builder, ValueId x, GraphOutput name);
 /* Multiplies by the output matrix, and names the result as the graph's logits. */
 void block_head(Builder *builder, ValueId x);
 

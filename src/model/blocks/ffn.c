@@ -151,7 +151,9 @@ ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
     const ValueId chosen = route(builder, routed);
     /* This list can be huge, so it is built in the graph's arena, not copied by builder_finish. */
     if (!builder->experts) {
-        const uint64_t max = (uint64_t)(config->layers - builder->layer) * config->experts.count;
+        const uint64_t layers =
+            config->layers - builder->layer + graph_has_draft_head(builder->graph);
+        const uint64_t max = layers * config->experts.count;
         builder->experts = settings_alloc(&builder->settings, max * sizeof *builder->experts);
     }
     if (!builder->experts) {

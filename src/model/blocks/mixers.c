@@ -62,7 +62,7 @@ static RopeFrequencies frequencies(Builder *builder, const RopeSettings *rope,
 
 static ValueId emit_angles(Builder *builder, const RopeSettings *rope, bool local) {
     const bool stored = builder_reads_gguf(builder) && !local;
-    AnglesOp angles;
+    AnglesOp angles = {.position_offset = builder->config.position_offset};
     if (rope->scaling == ROPE_LONG ||
         (stored && binding_exists(builder, ROLE_ROPE_LONG_DIVISORS))) {
         angles.usual = frequencies(builder, rope, rope->divisors,
@@ -162,12 +162,28 @@ static ValueId attention(Builder *builder, ValueId x) {
         .slopes = builder->slopes,
         .cap = config->attention_cap,
         .has_sinks = config->sinks,
+        .skips_first = layer->skips_first,
         .sinks = config->sinks ? bind_vector(builder, ROLE_SINKS, layer->heads) : NO_ID};
     ValueId mixed = builder_emit(builder, (Op){.kind = OP_ATTENTION, .attention = parameters},
                                  parts[QUERIES], parts[KEYS], parts[VALUES], width);
     mixed = gates != NO_ID ? block_activate(builder, ACTIVATION_SIGMOID, gates, mixed) : mixed;
     return block_linear(builder, mixed, ROLE_ATTENTION_OUTPUT, config->width,
                         config->attention_bias && !config->unbiased_output);
+}
+
+void block_store_kv(Builder *builder, ValueId x) {
+    const LayerConfig *layer = builder_layer(builder);
+    const uint32_t width = layer->kv_heads * layer->head_size;
+    const bool biased = builder->config.attention_bias;
+    ValueId keys = block_linear(builder, x, ROLE_KEY, width, biased);
+    const ValueId values = block_linear(builder, x, ROLE_VALUE, width, biased);
+    keys = rotate(builder, block_norm_groups(builder, keys, ROLE_KEY_NORM, layer->head_size));
+    const AttentionOp store = {.state = builder->graph->state_count++,
+                               .heads = layer->heads,
+                               .kv_heads = layer->kv_heads,
+                               .head_size = layer->head_size,
+                               .sinks = NO_ID};
+    builder_emit(builder, (Op){.kind = OP_ATTENTION, .attention = store}, NO_ID, keys, values, 1);
 }
 
 static ValueId convolve(Builder *builder, ValueId x) {

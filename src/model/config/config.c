@@ -99,7 +99,7 @@ void config_require_experts(SettingsReader *reader, const ModelConfig *config) {
 void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *config) {
     config_read_size(reader, "num_hidden_layers n_layer", KEY_LAYERS, MAX_LAYERS, &config->layers);
     if (config->delta.taps) {
-        /* GGUF's count includes the layers for multi-token prediction, which Snug does not run. */
+        /* GGUF's count includes the layers for multi-token prediction. */
         const Value *stated = settings_gguf(reader, KEY_MTP_LAYERS);
         config->mtp_layers = settings_count(reader, stated, 0, 0, config->layers - 1);
         config->layers -= config->mtp_layers;

@@ -59,6 +59,7 @@ typedef struct LayerConfig {
     bool keys_are_values;     /* one projection gives both keys and values */
     bool shares_kv;           /* the layer stores no keys or values, and reads those of kv_layer */
     uint32_t kv_layer;
+    bool skips_first; /* see AttentionOp */
     FfnKind ffn;
     uint32_t ffn_width; /* of the dense FFN, or the number of neurons */
 } LayerConfig;
@@ -92,17 +93,19 @@ typedef struct ModelConfig {
 
     PositionKind positions;
     RopeSettings rope;
-    float alibi_bias;        /* ALiBi's smallest slope is 2 to the power of −alibi_bias */
-    bool alibi_before_scale; /* ALiBi's bias is scaled along with the dot products */
-    uint32_t window;         /* the sliding window in tokens; 0 is none */
-    uint32_t window_period;  /* every nth layer has full attention by default; 0: none has */
-    bool *window_layer;      /* which layers have the window; NULL is all */
+    uint32_t position_offset; /* see AnglesOp */
+    float alibi_bias;         /* ALiBi's smallest slope is 2 to the power of −alibi_bias */
+    bool alibi_before_scale;  /* ALiBi's bias is scaled along with the dot products */
+    uint32_t window;          /* the sliding window in tokens; 0 is none */
+    uint32_t window_period;   /* every nth layer has full attention by default; 0: none has */
+    bool *window_layer;       /* which layers have the window; NULL is all */
 
     float embedding_scale, residual_scale, logit_divisor; /* 0 is none */
     float attention_scale;                                /* 0 becomes 1 / sqrt(head_size) */
     bool scale_by_depth;            /* layer i divides the attention scale by i + 1 */
     float attention_cap, logit_cap; /* 0 is none */
-    uint32_t mtp_layers;       /* layers for multi-token prediction, stored last and never run */
+    uint32_t mtp_layers;            /* layers for multi-token prediction, which GGUF stores last */
+    uint32_t backbone_width;        /* the hidden size of the model that an assistant drafts for */
     uint32_t kv_shared_layers; /* the number of trailing layers that read an earlier KV cache */
     uint32_t kv_shared_ffn_width;
     uint32_t layer_input_width, layer_input_rows; /* the size of the per-layer embeddings, or 0 */

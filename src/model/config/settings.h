@@ -12,6 +12,7 @@
     X(KEY_LAYERS, "block_count")                                                                   \
     X(KEY_CONTEXT, "context_length")                                                               \
     X(KEY_WIDTH, "embedding_length")                                                               \
+    X(KEY_OUTPUT_WIDTH, "embedding_length_out")                                                    \
     X(KEY_FFN_WIDTH, "feed_forward_length")                                                        \
     X(KEY_VOCABULARY, "vocab_size")                                                                \
     X(KEY_HEADS, "attention.head_count")                                                           \

@@ -210,7 +210,9 @@ static uint64_t table_bytes(const Sizer *sizer, const PlanRequest *request) {
     const uint64_t entries = cached_layers * CACHED_LAYER_ENTRIES + graph->op_count +
                              2 * (uint64_t)graph->matrix_count + graph->vector_count +
                              graph->expert_count + request->sequences;
-    return RUNTIME_STRUCT_BYTES + LOOKOUT_STACK_BYTES + entries * TABLE_ENTRY_BYTES;
+    const uint64_t trails =
+        graph_has_draft_head(graph) ? ledger_cost(head_trail_bytes(graph) * request->sequences) : 0;
+    return RUNTIME_STRUCT_BYTES + LOOKOUT_STACK_BYTES + entries * TABLE_ENTRY_BYTES + trails;
 }
 
 static void add_regions(const Sizer *sizer, Footprint *footprint) {

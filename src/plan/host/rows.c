@@ -140,14 +140,17 @@ static uint64_t pin_groups(const Weight *weight, uint64_t room, Placement *place
 /* Pins the row groups of a pass whose priority is below `cutoff`, and returns the bytes that they
  * take. Priorities are multiples of the golden ratio, modulo 1, so any cutoff pins an even share of
  * every stretch of the pass. A higher cutoff only adds rows, so a resize reads few rows again. */
-static uint64_t pin_below(const Graph *graph, uint32_t cutoff, Placement *placements) {
+static uint64_t pin_below(const Graph *graph, uint32_t cutoff, bool pins_head,
+                          Placement *placements) {
     uint64_t bytes = 0;
     uint32_t priority = 0;
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
             Placement *placement = &placements[op_matrix(op)];
-            uint64_t rows = placement->draft_rows == DRAFT_ROWS_SHARED ? weight->rows : 0;
+            const bool drafts = placement->draft_rows == DRAFT_ROWS_SHARED ||
+                                (pins_head && graph_op_drafts(graph, (uint32_t)(op - graph->ops)));
+            uint64_t rows = drafts ? weight->rows : 0;
             for (uint64_t first = 0; first < weight->rows; first += placement->rows_per_group) {
                 rows += priority < cutoff ? placement->rows_per_group : 0;
                 priority += GOLDEN_RATIO_FRACTION;
@@ -169,12 +172,15 @@ uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Place
             placement->draft_rows = draft_rows;
         }
     }
+    /* A drafting head runs many times for each pass, and only while it is resident. */
+    const bool pins_head =
+        graph_has_draft_head(graph) && pin_below(graph, 0, true, placements) <= room;
     uint32_t cutoff = 0;
     for (uint32_t bit = UINT32_C(1) << 31; bit >= CUTOFF_RESOLUTION; bit >>= 1) {
-        cutoff |= pin_below(graph, cutoff | bit, placements) <= room ? bit : 0;
+        cutoff |= pin_below(graph, cutoff | bit, pins_head, placements) <= room ? bit : 0;
     }
     /* The next row group by priority did not fit, but smaller ones may fit the room left. */
-    uint64_t kept = pin_below(graph, cutoff, placements);
+    uint64_t kept = pin_below(graph, cutoff, pins_head, placements);
     for (const Op *op = graph->ops; op < end; op++) {
         if (op_matrix(op) != NO_ID) {
             kept += pin_groups(&graph->matrices[op_matrix(op)], room - kept,

@@ -57,7 +57,7 @@ static bool is_v_projection(const ExportTensor *entry) {
 static bool is_sensitive_v_projection(const ModelExport *model, const ExportTensor *entry) {
     uint32_t before = 0, count = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {
-        count += is_v_projection(&model->tensors[i]);
+        count += is_v_projection(&model->tensors[i]) && model->tensors[i].layer < model->layers;
         before += is_v_projection(&model->tensors[i]) && model->tensors[i].layer < entry->layer;
     }
     return is_sensitive(before, count);
