@@ -70,6 +70,8 @@
     X(ROLE_DELTA_GATE, "attn_gate")                                                                \
     X(ROLE_DELTA_DECAY, "ssm_alpha")                                                               \
     X(ROLE_DELTA_RATE, "ssm_beta")                                                                 \
+    X(ROLE_DELTA_QKV_GATE, "attn_qkv_gate") /* newer GGUF files fuse these pairs */                \
+    X(ROLE_DELTA_RATE_DECAY, "ssm_beta_alpha")                                                     \
     X(ROLE_DELTA_KERNEL, "ssm_conv1d")                                                             \
     X(ROLE_DELTA_DECAY_RATE, "=ssm_a")                                                             \
     X(ROLE_DELTA_DECAY_BIAS, "=ssm_dt.bias")                                                       \

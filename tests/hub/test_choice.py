@@ -64,7 +64,10 @@ def test_a_tag_picks_one_gguf(user, name, chosen):
     commit = user.hub.publish("org/m", made_up(GGUFS))
     snapshot = user.cache / "models--org--m/snapshots" / commit
     assert user.pull(name) == snapshot / chosen[0]
-    assert files_under(snapshot) == made_up(chosen)
+    head = {"m-BF16.gguf": "MTP/mtp-m-BF16.gguf", "m-Q4_K_M.gguf": "mtp-m-Q4_K_M.gguf"}.get(chosen[0])
+    is_related = chosen[0].startswith(("m-", "m.", "Q8_0/m-"))
+    head = head or ("mtp-m-Q4_K_M.gguf" if is_related else "MTP/mtp-m-BF16.gguf")
+    assert files_under(snapshot) == made_up([*chosen, head])
 
 
 NO_MODELS = ["m.imatrix.gguf", "m-imatrix.gguf", "m-BF16-imatrix.gguf", "imatrix_unsloth.gguf"]
@@ -99,6 +102,37 @@ def test_what_comes_with_a_model_is_no_choice(user, other):
 def test_a_whole_model_may_have_such_a_word_in_its_name(user, files, tag):
     user.hub.publish("org/m", made_up(files))
     assert user.pull(f"org/m{tag}").read_text() == f"the content of {files[0]}"
+
+
+@pytest.mark.parametrize(
+    ("needed", "others"),
+    [
+        (["m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"], ["mtp-m-BF16.gguf", "mtp-other-Q4_K_M.gguf"]),
+        (["m-Q4_K_M.gguf", "MTP/m-Q8_0-MTP.gguf"], ["MTP/old/m-Q4_K_M.gguf", "dflash-m.gguf"]),
+        ([*SETTINGS, "model.safetensors", "mtp-m.gguf"], []),
+    ],
+)
+def test_a_model_comes_with_its_drafting_head(user, needed, others):
+    commit = user.hub.publish("org/m", made_up(needed + others))
+    user.find("org/m")
+    assert files_under(user.cache / "models--org--m/snapshots" / commit) == made_up(needed)
+
+
+def test_only_pull_fails_for_a_head_that_does_not_arrive(user):
+    files = made_up(["m-Q4_K_M.gguf", "mtp-m.gguf"])
+    user.hub.publish("org/m", files)
+
+    def withhold(request, reply):
+        if request.path.endswith("mtp-m.gguf"):
+            reply.status = 404
+
+    user.hub.tamper = withhold
+    model = user.find("org/m")
+    assert list(files_under(model.parent)) == ["m-Q4_K_M.gguf"]
+    assert user.find("org/m", HF_HUB_OFFLINE="1") == model
+    assert "the model is in the cache, but its drafting head is not" in user.refusal("org/m", 4)
+    user.hub.tamper = lambda request, reply: None
+    assert files_under(user.pull("org/m").parent) == files
 
 
 def test_a_powerinfer_file_comes_with_its_statistics(user):

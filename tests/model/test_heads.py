@@ -33,6 +33,22 @@ def test_an_mtp_head_in_its_model(case, tmp_path):
             assert np.array_equal(stored[name].ravel(), expected.ravel()), name
 
 
+def test_a_file_with_fused_projections(tmp_path):
+    """llama.cpp's converter now writes two pairs of each delta net's projections as one tensor."""
+    folder = heads.write_model(tmp_path / "model", "qwen3.5", heads.mtp_weights("qwen3.5"))
+    reader = gguf.GGUFReader(heads.convert(folder, tmp_path / "apart.gguf"))
+    keys = {k[7:]: field.contents() for k, field in reader.fields.items() if k[:7] == "qwen35."}
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    pairs = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    for layer in range(3):
+        for fused, parts in pairs.items():
+            rows = [tensors.pop(f"blk.{layer}.{part}.weight") for part in parts]
+            tensors[f"blk.{layer}.{fused}.weight"] = np.concatenate(rows)
+    path = heads.write_gguf(tmp_path / "fused.gguf", "qwen35", keys, tensors)
+    assert_golden("qwen3.5", path)
+    assert_golden("qwen3.5", heads.convert(path, tmp_path / "again.gguf"))
+
+
 def test_an_mtp_head_in_a_multimodal_folder(tmp_path):
     golden = heads.goldens()["qwen3.5"]
     weights = {k.replace("model.", "model.language_model."): w for k, w in golden.weights().items()}

@@ -126,6 +126,35 @@ def write_assistant(folder, case, **settings):
     return packing.write_folder(folder, config, assistant_weights(config))
 
 
+def write_guessable(folder, case):
+    """A model whose layers add little to its embeddings, and a head that passes those through, so
+    that most guesses are right and some are not. An assistant goes into a folder beside it."""
+    golden = goldens()[case]
+    settings = {"tie_word_embeddings": False, "max_position_embeddings": 2048}
+    width = golden.config["hidden_size"]
+    passes_embedding = np.eye(width, 2 * width, dtype=np.float32)
+    output = seeded({"lm_head.weight": (golden.config["vocab_size"], width)})
+
+    def faint(weights):
+        outputs = ("o_proj", "out_proj", "down_proj")
+        if case in ASSISTANT_CASES:
+            outputs = ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer")
+        return {k: w * np.float32(0.04 if any(o in k for o in outputs) else 1) for k, w in weights.items()}
+
+    weights = faint(golden.weights()) | output
+    if case in MTP_CASES:
+        weights |= faint(mtp_weights(case))
+        weights["mtp.fc.weight"] = passes_embedding
+        weights["mtp.pre_fc_norm_embedding.weight"] = np.full(width, -0.5, np.float32)
+        weights["mtp.norm.weight"] = weights["model.norm.weight"]
+    else:
+        config = assistant_config(case, width) | {"tie_word_embeddings": False}
+        own = faint(assistant_weights(config)) | output | {"pre_projection.weight": passes_embedding}
+        own["model.norm.weight"] = weights["model.norm.weight"]
+        packing.write_folder(f"{folder}-assistant", config, own)
+    return write_model(folder, case, weights, **settings)
+
+
 def convert(folder, path, kind="F32"):
     snug("convert", folder, path, "--type", kind, "-t", 1)
     return path

@@ -27,6 +27,8 @@ class Shape:
     experts: int = 0  # makes it a Qwen3-MoE, and `ffn` the width of each expert
     experts_used: int = 0
     delta_heads: int = 0  # makes it a Qwen3.5, with attention in every fourth layer only
+    delta_key_heads: int = 0  # where they are fewer than delta_heads
+    mtp: bool = False  # gives a Qwen3.5 GGUF an MTP head
 
     @property
     def head_size(self):
@@ -47,6 +49,11 @@ SHAPES = {
     "30b-a3b": Shape(48, 2048, 768, 32, 4, 151936, 40960, head=128, experts=128, experts_used=8),
     "hybrid-0.8b": Shape(24, 1024, 3584, 8, 2, 248320, 262144, tied=True, head=256, delta_heads=16),
 }
+SHAPES["hybrid-27b"] = Shape(
+    64, 5120, 17408, 24, 4, 248320, 262144, head=256, delta_heads=48, delta_key_heads=16, mtp=True
+)
+# Its head and its vocabulary are not cut, so a draft costs twice its true share.
+SHAPES["hybrid-27b-32-layers"] = replace(SHAPES["hybrid-27b"], layers=32)
 SHAPES["30b-a3b-8-layers"] = replace(SHAPES["30b-a3b"], layers=8)
 # For bench/survey.py. A model cut to a few layers has its vocabulary cut in proportion.
 SHAPES |= {
@@ -148,9 +155,10 @@ def delta_net_tensors(shape):
     """Only GGUF files have these."""
     width, heads = shape.width, shape.delta_heads
     inner = heads * DELTA_HEAD_SIZE
-    yield "attn_qkv", None, (3 * inner, width)
+    mixed = inner + 2 * (shape.delta_key_heads or heads) * DELTA_HEAD_SIZE
+    yield "attn_qkv", None, (mixed, width)
     yield "attn_gate", None, (inner, width)
-    yield "ssm_conv1d", None, (3 * inner, DELTA_TAPS)
+    yield "ssm_conv1d", None, (mixed, DELTA_TAPS)
     yield "ssm_dt", None, (heads,)
     yield "ssm_a", None, (heads,)
     yield "ssm_beta", None, (heads, width)
@@ -175,14 +183,18 @@ def ffn_tensors(shape):
 def tensors(shape):
     """GGUF name, Hugging Face name and shape of each tensor."""
     yield "token_embd", "model.embed_tokens", (shape.vocabulary, shape.width)
-    for i in range(shape.layers):
-        recurrent = shape.delta_heads and (i + 1) % ATTENTION_INTERVAL != 0
+    for i in range(shape.layers + shape.mtp):
+        recurrent = shape.delta_heads and (i + 1) % ATTENTION_INTERVAL != 0 and i < shape.layers
         for ours, theirs, size in [
             ("attn_norm", "input_layernorm", (shape.width,)),
             *(delta_net_tensors(shape) if recurrent else attention_tensors(shape)),
             *ffn_tensors(shape),
         ]:
             yield f"blk.{i}.{ours}", f"model.layers.{i}.{theirs}", size
+    if shape.mtp:
+        yield f"blk.{shape.layers}.nextn.eh_proj", None, (shape.width, 2 * shape.width)
+        for norm in ("enorm", "hnorm", "shared_head_norm"):
+            yield f"blk.{shape.layers}.nextn.{norm}", None, (shape.width,)
     yield "output_norm", "model.norm", (shape.width,)
     if not shape.tied:
         yield "output", "lm_head", (shape.vocabulary, shape.width)
@@ -240,7 +252,9 @@ def add_vocabulary(writer, size, markers=()):
 
 
 def add_settings(writer, shape):
-    writer.add_block_count(shape.layers)
+    writer.add_block_count(shape.layers + shape.mtp)
+    if shape.mtp:
+        writer.add_uint32("qwen35.nextn_predict_layers", 1)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.ffn)
@@ -263,7 +277,7 @@ def add_settings(writer, shape):
         )
         writer.add_ssm_conv_kernel(DELTA_TAPS)
         writer.add_ssm_state_size(DELTA_HEAD_SIZE)
-        writer.add_ssm_group_count(shape.delta_heads)
+        writer.add_ssm_group_count(shape.delta_key_heads or shape.delta_heads)
         writer.add_ssm_time_step_rank(shape.delta_heads)
         writer.add_ssm_inner_size(shape.delta_heads * DELTA_HEAD_SIZE)
         writer.add_uint32("qwen35.full_attention_interval", ATTENTION_INTERVAL)

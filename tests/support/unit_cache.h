@@ -132,7 +132,7 @@ static inline snug_status unit_cache_pass(UnitCache *unit, const Span *spans,
     KvCache *cache = &unit->cache;
     TRY(kv_pass_begin(cache, spans, count, &unit->error));
     PageStream stream;
-    page_stream_begin(&stream, cache, &unit->graph, unit->graph.op_count, spans, count);
+    page_stream_begin(&stream, cache, &unit->graph, 0, unit->graph.op_count, spans, count);
     for (const Op *op = unit->ops; op < unit->ops + unit->graph.op_count; op++) {
         for (uint32_t i = 0; i < count; i++) {
             const uint32_t end = spans[i].position + spans[i].count;

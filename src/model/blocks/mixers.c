@@ -196,15 +196,36 @@ static ValueId convolve(Builder *builder, ValueId x) {
                         step.columns);
 }
 
+typedef struct Projection {
+    WeightRole role;
+    uint32_t width;
+    ValueId result;
+} Projection;
+
+/* Applies two projections to `x`, which the tensor of role `fused` may hold one after the other. */
+static void project_pair(Builder *builder, ValueId x, WeightRole fused, Projection pair[2]) {
+    const uint32_t width = pair[0].width + pair[1].width;
+    const bool is_fused = binding_exists(builder, fused);
+    const ValueId both = is_fused ? block_linear(builder, x, fused, width, false) : NO_ID;
+    for (uint32_t i = 0; i < 2; i++) {
+        const SplitOp columns = {i * pair[0].width, pair[i].width, width};
+        pair[i].result = is_fused ? block_split(builder, both, columns, pair[i].width)
+                                  : block_linear(builder, x, pair[i].role, pair[i].width, false);
+    }
+}
+
 static ValueId delta_net(Builder *builder, ValueId x) {
     const DeltaNetConfig *shape = &builder->config.delta;
     const uint32_t keys = shape->key_heads * shape->key_size;
     const uint32_t values = shape->value_heads * shape->value_size;
-    const ValueId projected = block_linear(builder, x, ROLE_DELTA_QKV, 2 * keys + values, false);
-    const ValueId gates = block_linear(builder, x, ROLE_DELTA_GATE, values, false);
-    const ValueId decay = block_linear(builder, x, ROLE_DELTA_DECAY, shape->value_heads, false);
-    const ValueId rate = block_linear(builder, x, ROLE_DELTA_RATE, shape->value_heads, false);
-    const ValueId mixed = convolve(builder, projected);
+    Projection wide[] = {{ROLE_DELTA_QKV, .width = 2 * keys + values},
+                         {ROLE_DELTA_GATE, .width = values}};
+    Projection narrow[] = {{ROLE_DELTA_RATE, .width = shape->value_heads},
+                           {ROLE_DELTA_DECAY, .width = shape->value_heads}};
+    project_pair(builder, x, ROLE_DELTA_QKV_GATE, wide);
+    project_pair(builder, x, ROLE_DELTA_RATE_DECAY, narrow);
+    const ValueId gates = wide[1].result, rate = narrow[0].result, decay = narrow[1].result;
+    const ValueId mixed = convolve(builder, wide[0].result);
     /* llama.cpp's converter reorders the value heads, so in GGUF the key heads are tiled. */
     DeltaNetOp net = {.state = builder->graph->state_count++,
                       .key_heads = shape->key_heads,
