@@ -4,8 +4,8 @@
   python tests/support/synthetic.py hybrid-27b Q4_K_M 27b.gguf
   bench/head_round.py 27b.gguf
 
-Every round has the same number of guesses, so random weights will do. A draft reads the part of the
-output matrix that the text has used, and --spread sets how much of the vocabulary the prompt covers.
+Every round has the same number of guesses, so random weights will do. A draft reads the part of
+the output matrix that the text has used, and --spread is the part that the prompt covers.
 """
 
 import argparse

@@ -53,9 +53,9 @@ static bool holds_settings(const char *name) {
 }
 
 /* Hashes the settings and tokenizer files. They are listed in no order, so digests are summed. */
-static bool add_settings(LayoutReader *reader, const snug_model *model, HashDigest *sum) {
-    Folder *folder = model->checkpoint->folder;
-    Buffer names = {.ledger = model->ledger};
+static bool add_settings(LayoutReader *reader, const Checkpoint *checkpoint, HashDigest *sum) {
+    Folder *folder = checkpoint->folder;
+    Buffer names = {.ledger = checkpoint->arena.ledger};
     bool complete = folder->list(folder, &names, NULL) == SNUG_OK;
     for (size_t at = 0; complete && at < names.size; at += strlen((char *)names.data + at) + 1) {
         const char *name = (char *)names.data + at;
@@ -74,8 +74,7 @@ static bool add_settings(LayoutReader *reader, const snug_model *model, HashDige
     return complete;
 }
 
-static bool read_layout(const snug_model *model, HashDigest *layout) {
-    const Checkpoint *checkpoint = model->checkpoint;
+static bool read_layout(const Checkpoint *checkpoint, HashDigest *layout) {
     LayoutReader reader = {.hash = hash_sha256()};
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
         if (!add_headers(&reader, checkpoint, i)) {
@@ -83,12 +82,12 @@ static bool read_layout(const snug_model *model, HashDigest *layout) {
         }
     }
     *layout = hash_finish(&reader.hash);
-    return checkpoint->format == FORMAT_GGUF || add_settings(&reader, model, layout);
+    return checkpoint->format == FORMAT_GGUF || add_settings(&reader, checkpoint, layout);
 }
 
-static bool has_same_layout(const FileWatch *watch, const snug_model *model) {
+static bool has_same_layout(const FileWatch *watch, const Checkpoint *checkpoint) {
     HashDigest layout;
-    return watch->knows_layout && read_layout(model, &layout) &&
+    return watch->knows_layout && read_layout(checkpoint, &layout) &&
            memcmp(layout.bytes, watch->layout.bytes, sizeof layout.bytes) == 0;
 }
 
@@ -115,15 +114,14 @@ static bool differ(FileStamps a, FileStamps b) {
 
 /* Records the files' stamps and layout, on the first call only. If the files have changed since the
  * model opened, the original layout is unknown, and a change counts as another model. */
-static void begin_once(FileWatch *watch, const snug_model *model) {
+static void begin_once(FileWatch *watch, const Checkpoint *checkpoint) {
     if (watch->begun) {
         return;
     }
-    const Checkpoint *checkpoint = model->checkpoint;
     watch->begun = true;
     watch->seen = read_stamps(checkpoint);
     watch->seen_at = os_seconds();
-    const bool is_read = read_layout(model, &watch->layout);
+    const bool is_read = read_layout(checkpoint, &watch->layout);
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
         if (file_check_unchanged(checkpoint->files[i], NULL) != SNUG_OK) {
             return;
@@ -155,16 +153,15 @@ static bool is_changed_file(void *user, OsFileId id) {
     return false;
 }
 
-static snug_session_state classify_change(const FileWatch *watch, const snug_model *model,
+static snug_session_state classify_change(const FileWatch *watch, const Checkpoint *checkpoint,
                                           snug_error *cause) {
-    const Checkpoint *checkpoint = model->checkpoint;
     WriterSearch search = {.checkpoint = checkpoint};
     if (os_find_written_file(is_changed_file, &search)) {
         error_set(cause, SNUG_FAILED, "%s has changed, and a program has it open for writing",
                   search.found->path);
         return SNUG_SESSION_WRITING;
     }
-    const bool same = has_same_layout(watch, model);
+    const bool same = has_same_layout(watch, checkpoint);
     error_set(cause, SNUG_FAILED, "%s was %s while in use", checkpoint->path,
               same ? "touched or rewritten" : "cut short or overwritten with another model");
     return same ? SNUG_SESSION_CHANGED : SNUG_SESSION_REPLACED;
@@ -190,11 +187,11 @@ static void follow_names(FileWatch *watch, const Checkpoint *checkpoint, FileSta
     watch->moved_count = moved;
 }
 
-void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_health *health) {
-    begin_once(watch, model);
-    const FileStamps now = read_stamps(model->checkpoint);
+void file_watch_check(FileWatch *watch, const Checkpoint *checkpoint, snug_session_health *health) {
+    begin_once(watch, checkpoint);
+    const FileStamps now = read_stamps(checkpoint);
     if (differ(now, watch->loaded)) {
-        follow_names(watch, model->checkpoint, now);
+        follow_names(watch, checkpoint, now);
     }
     if (watch->moved_path != NULL) {
         health->moved_path = watch->moved_path;
@@ -208,19 +205,18 @@ void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_he
     }
     health->quiet_seconds = fmin(health->quiet_seconds, os_seconds() - watch->seen_at);
     snug_error cause;
-    const snug_session_state found = classify_change(watch, model, &cause);
+    const snug_session_state found = classify_change(watch, checkpoint, &cause);
     if (found > health->state) {
         health->state = found;
         health->cause = cause;
     }
 }
 
-snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_error *error) {
-    begin_once(watch, model);
-    const Checkpoint *checkpoint = model->checkpoint;
+snug_status file_watch_accept(FileWatch *watch, const Checkpoint *checkpoint, snug_error *error) {
+    begin_once(watch, checkpoint);
     const FileStamps now = read_stamps(checkpoint);
     if (differ(now, watch->loaded) &&
-        classify_change(watch, model, error) != SNUG_SESSION_CHANGED) {
+        classify_change(watch, checkpoint, error) != SNUG_SESSION_CHANGED) {
         return SNUG_FAILED;
     }
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {

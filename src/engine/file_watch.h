@@ -25,8 +25,8 @@ typedef struct FileWatch {
 } FileWatch;
 
 /* Checks the model's files, and overwrites `health->state` only with a worse state. */
-void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_health *health);
+void file_watch_check(FileWatch *watch, const Checkpoint *checkpoint, snug_session_health *health);
 /* Accepts changed files for a reload. Fails if their layout differs or a writer has one open. */
-snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_error *error);
+snug_status file_watch_accept(FileWatch *watch, const Checkpoint *checkpoint, snug_error *error);
 
 #endif

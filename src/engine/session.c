@@ -36,6 +36,7 @@ static snug_status add_tenant(snug_session *session, const snug_plan *planned, s
     const Plan *plan = planned->plan;
     Tenant *tenant = &session->tenants[session->tenant_count++];
     *tenant = (Tenant){.model = planned->model,
+                       .checkpoint = planned->model->checkpoint,
                        .plan = plan,
                        .plan_ledger = &session->lease.ledger,
                        .notices = planned->notices,
@@ -275,7 +276,7 @@ snug_session_state snug_session_check(snug_session *session, snug_session_health
     /* A cluster cannot reload. There, the pass that meets a changed file ends every rank. */
     EACH_TENANT(session, tenant) {
         if (session->plan->ranks == 1) {
-            file_watch_check(&tenant->files, tenant->model, &found);
+            file_watch_check(&tenant->files, tenant->checkpoint, &found);
         }
     }
     sized_struct_copy(health, &found);
@@ -293,7 +294,7 @@ snug_status snug_session_reload(snug_session *session, const snug_progress *prog
         tenant_unload(tenant);
     }
     EACH_TENANT(session, tenant) {
-        TRY(file_watch_accept(&tenant->files, tenant->model, error));
+        TRY(file_watch_accept(&tenant->files, tenant->checkpoint, error));
     }
     TRY(load(session, progress, error));
     session->reload_failed = false;

@@ -6,8 +6,8 @@
 static snug_status create_runtime(Tenant *tenant, snug_error *error) {
     const snug_engine *engine = tenant->engine;
     Ledger *ledger = &tenant->lease.ledger;
-    TRY(runtime_create(ledger, tenant->model->checkpoint, tenant->plan, engine->pool,
-                       engine->reader, &tenant->runtime, error));
+    TRY(runtime_create(ledger, tenant->checkpoint, tenant->plan, engine->pool, engine->reader,
+                       &tenant->runtime, error));
     Runtime *runtime = tenant->runtime;
     runtime->user = runtime->cache.store.user = tenant;
     runtime->reload_weights = runtime->cache.store.ask_engine = tenant->ask_engine;

@@ -13,7 +13,8 @@ typedef struct Tenant {
     snug_engine *engine;
     snug_status (*ask_engine)(void *tenant, snug_error *error); /* for a new fit, within a pass */
     const snug_model *model;
-    const Plan *plan;    /* as first made; `runtime->plan` says what is resident now */
+    const Checkpoint *checkpoint; /* the model's, with the files of any drafting head */
+    const Plan *plan;             /* as first made; `runtime->plan` says what is resident now */
     Ledger *plan_ledger; /* pays for `resized`, since the lease may be full when that is made */
     snug_notices notices;
 

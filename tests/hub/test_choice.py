@@ -64,7 +64,9 @@ def test_a_tag_picks_one_gguf(user, name, chosen):
     commit = user.hub.publish("org/m", made_up(GGUFS))
     snapshot = user.cache / "models--org--m/snapshots" / commit
     assert user.pull(name) == snapshot / chosen[0]
-    head = {"m-BF16.gguf": "MTP/mtp-m-BF16.gguf", "m-Q4_K_M.gguf": "mtp-m-Q4_K_M.gguf"}.get(chosen[0])
+    head = {"m-BF16.gguf": "MTP/mtp-m-BF16.gguf", "m-Q4_K_M.gguf": "mtp-m-Q4_K_M.gguf"}.get(
+        chosen[0]
+    )
     is_related = chosen[0].startswith(("m-", "m.", "Q8_0/m-"))
     head = head or ("mtp-m-Q4_K_M.gguf" if is_related else "MTP/mtp-m-BF16.gguf")
     assert files_under(snapshot) == made_up([*chosen, head])

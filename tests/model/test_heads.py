@@ -39,7 +39,10 @@ def test_a_file_with_fused_projections(tmp_path):
     reader = gguf.GGUFReader(heads.convert(folder, tmp_path / "apart.gguf"))
     keys = {k[7:]: field.contents() for k, field in reader.fields.items() if k[:7] == "qwen35."}
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
-    pairs = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    pairs = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }
     for layer in range(3):
         for fused, parts in pairs.items():
             rows = [tensors.pop(f"blk.{layer}.{part}.weight") for part in parts]

@@ -23,7 +23,11 @@ def test_a_head_and_its_golden_logits_match_transformers(case, tmp_path):
 def test_centroids_only_leave_logits_out(tmp_path):
     """transformers gives the tokens that the centroids do not pick a logit below all others."""
     config = heads.assistant_config("gemma4")
-    config |= {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 4}
+    config |= {
+        "use_ordered_embeddings": True,
+        "num_centroids": 16,
+        "centroid_intermediate_top_k": 4,
+    }
     weights = heads.assistant_weights(config)
     weights |= heads.seeded({"masked_embedding.centroids.weight": (16, heads.ASSISTANT_WIDTH)})
     weights["masked_embedding.token_ordering"] = np.random.default_rng(0).permutation(320)

@@ -139,7 +139,10 @@ def write_guessable(folder, case):
         outputs = ("o_proj", "out_proj", "down_proj")
         if case in ASSISTANT_CASES:
             outputs = ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer")
-        return {k: w * np.float32(0.04 if any(o in k for o in outputs) else 1) for k, w in weights.items()}
+        return {
+            k: w * np.float32(0.04 if any(o in k for o in outputs) else 1)
+            for k, w in weights.items()
+        }
 
     weights = faint(golden.weights()) | output
     if case in MTP_CASES:
@@ -149,7 +152,9 @@ def write_guessable(folder, case):
         weights["mtp.norm.weight"] = weights["model.norm.weight"]
     else:
         config = assistant_config(case, width) | {"tie_word_embeddings": False}
-        own = faint(assistant_weights(config)) | output | {"pre_projection.weight": passes_embedding}
+        own = (
+            faint(assistant_weights(config)) | output | {"pre_projection.weight": passes_embedding}
+        )
         own["model.norm.weight"] = weights["model.norm.weight"]
         packing.write_folder(f"{folder}-assistant", config, own)
     return write_model(folder, case, weights, **settings)
@@ -201,7 +206,9 @@ def write_assistant_gguf(path, case):
     full, local = text["global_head_dim"], text["head_dim"]
     kv_heads = text["num_key_value_heads"]
     keys = {
-        **dict.fromkeys(["block_count", "nextn_predict_layers", "attention.shared_kv_layers"], layers),
+        **dict.fromkeys(
+            ["block_count", "nextn_predict_layers", "attention.shared_kv_layers"], layers
+        ),
         **dict.fromkeys(["attention.key_length", "attention.value_length"], full),
         **dict.fromkeys(["attention.key_length_swa", "attention.value_length_swa"], local),
         "context_length": text["max_position_embeddings"],
@@ -210,7 +217,8 @@ def write_assistant_gguf(path, case):
         "embedding_length_per_layer_input": 0,
         "feed_forward_length": ASSISTANT_FFN,
         "attention.head_count": ASSISTANT_HEADS,
-        "attention.head_count_kv": [kv_heads] * 3 + [text.get("num_global_key_value_heads", kv_heads)],
+        "attention.head_count_kv": [kv_heads] * 3
+        + [text.get("num_global_key_value_heads", kv_heads)],
         "attention.layer_norm_rms_epsilon": 1e-6,
         "attention.sliding_window": text["sliding_window"],
         "attention.sliding_window_pattern": [kind != "full_attention" for kind in ASSISTANT_LAYERS],

@@ -74,8 +74,8 @@ def generate(case):
 
 
 if __name__ == "__main__":
-    lines = [
-        f"{json.dumps(case)}: {json.dumps(np.float64(tiny_golden.sample(generate(case))).round(4).tolist())}"
-        for case in (*heads.MTP_CASES, *heads.ASSISTANT_CASES)
-    ]
+    lines = []
+    for case in (*heads.MTP_CASES, *heads.ASSISTANT_CASES):
+        rows = np.float64(tiny_golden.sample(generate(case))).round(4).tolist()
+        lines.append(f"{json.dumps(case)}: {json.dumps(rows)}")
     heads.GOLDEN_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
