@@ -52,6 +52,7 @@ def gguf(folder):
     yield b"".join(map(hollow, sorted(folder.glob("*-of-*"))))
     with mock.patch.object(synthetic, "add_vocabulary", no_vocabulary):
         yield hollow(synthetic.write_gguf(path, SHAPE, "Q4_0"))
+        yield hollow(synthetic.write_gguf(path, replace(SHAPE, delta_heads=1, mtp=True), "Q4_0"))
         for family in tiny_families.FAMILIES:
             yield hollow(tiny_families.write(path, family, "Q4_0", experts=2))
         for name in powerinfer.TINY:
