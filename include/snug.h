@@ -139,6 +139,7 @@ typedef struct snug_model_options {
     /* Shares this engine's budget instead of `memory_bytes`. The model's plans then take no
      * `memory_bytes`, `threads` or cluster. */
     snug_engine *engine;
+    bool as_draft; /* it is for a plan's `draft_model`, so it may be an MTP head or an assistant */
 } snug_model_options;
 #define SNUG_MODEL_OPTIONS_INIT                                                                    \
     { .struct_size = sizeof(snug_model_options) }
@@ -475,8 +476,8 @@ typedef struct snug_plan_options {
     /* What snug_session_borrow must always be able to get, and the most that it will ask for. */
     uint64_t least_loan_bytes, most_loan_bytes;
     snug_notices notices;
-    /* Where guesses come from: "none", "suffix" (earlier text alone), "copy" (the model at 4 bits)
-     * or "model". */
+    /* Where guesses come from: "none", "suffix" (earlier text alone), "copy" (the model at 4 bits),
+     * "head" (the model's MTP head or assistant, which `draft_model` may also be) or "model". */
     const char *drafter;
     uint32_t
         least_draft_tokens; /* check this many guesses if there are any, whether or not it pays */

@@ -119,7 +119,7 @@ static snug_status build_graph(snug_model *model, const snug_model_options *opti
     }
     model->prediction = (PredictionChoice){options->no_predictors, threshold != NULL,
                                            threshold != NULL ? *threshold : 0};
-    model->lone_head = model_lone_head(model->checkpoint);
+    model->lone_head = options->as_draft ? model_lone_head(model->checkpoint) : NULL;
     if (model->lone_head != NULL) {
         return SNUG_OK;
     }
@@ -275,15 +275,6 @@ uint64_t model_plan_bytes(const snug_model *model) {
     return graph != NULL
                ? ((uint64_t)graph->value_count + graph->matrix_count) * PLAN_BYTES_PER_ENTRY
                : 0;
-}
-
-bool model_is_local(const snug_model *model) {
-    for (uint32_t i = 0; i < model->checkpoint->file_count; i++) {
-        if (!file_is_local(model->checkpoint->files[i])) {
-            return false;
-        }
-    }
-    return true;
 }
 
 /* Like check_before_download, but headers that look damaged do not stop a pull. Range requests

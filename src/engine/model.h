@@ -42,7 +42,9 @@ snug_status model_open_checkpoint(Ledger *ledger, const Location *where, bool se
                                   Checkpoint **opened, snug_error *error);
 
 /* Whether a model's weights are on this machine, and not read from a hub by range requests. */
-bool model_is_local(const snug_model *model);
+static inline bool model_is_local(const snug_model *model) {
+    return checkpoint_is_local(model->checkpoint);
+}
 
 /* An upper bound on the size of a plan's tables for this model. */
 uint64_t model_plan_bytes(const snug_model *model);

@@ -107,10 +107,14 @@ static snug_status find_devices(snug_plan *plan, const snug_plan_options *option
 static snug_status check_options(const snug_model *model, const snug_plan_options *options,
                                  snug_error *error) {
     const snug_model *draft = options->draft_model != NULL ? options->draft_model : model;
-    if (model->graph == NULL || draft->graph == NULL) {
+    if (model->lone_head != NULL) {
+        return model_refuse_lone_head(model->checkpoint, error);
+    }
+    const Graph *drafting = draft->lone_head != NULL ? model->graph : draft->graph;
+    if (model->graph == NULL || drafting == NULL) {
         return FAIL(error, SNUG_BAD_USAGE, "a model opened with tokenizer_only cannot be planned");
     }
-    const uint32_t ours = model->graph->vocabulary, theirs = draft->graph->vocabulary;
+    const uint32_t ours = model->graph->vocabulary, theirs = drafting->vocabulary;
     if (size_max(ours, theirs) - size_min(ours, theirs) > VOCABULARY_PADDING) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "the draft model has %u tokens and the model has %u. Use a draft model of the "
@@ -273,7 +277,7 @@ static snug_status fill_inputs(snug_plan *plan, const snug_plan_options *options
         return refuse_kernels(options->kernels, error);
     }
     TRY(request_kv_cache(plan, options, error));
-    if (options->draft_model != NULL) {
+    if (options->draft_model != NULL && options->draft_model->lone_head == NULL) {
         TRY(add_cotenant(plan, options->draft_model, error));
     }
     request_held_bytes(plan);
@@ -312,6 +316,7 @@ void planning_free(snug_plan *plan) {
         planning_free(plan->cotenant);
         ledger_free(plan->inputs.devices);
         plan_free(plan->plan);
+        draft_head_release(&plan->speculation.named_head);
         arena_release(&plan->share_arena);
         ledger_free(plan);
     }
@@ -436,7 +441,7 @@ static TmpfsFiles find_tmpfs_files(const snug_plan *plan) {
     /* A cluster or a shared engine sets its budget only when it starts, so tmpfs is ignored. */
     const bool reads_machine = plan->ranks == 1 && plan->model->engine == NULL;
     for (const snug_plan *each = plan; reads_machine && each != NULL; each = each->cotenant) {
-        const Checkpoint *checkpoint = each->model->checkpoint;
+        const Checkpoint *checkpoint = planning_checkpoint(each);
         for (uint32_t i = 0; i < checkpoint->file_count; i++) {
             const File *file = checkpoint->files[i];
             const uint64_t in_memory = size_min(os_file_memory_bytes(file->handle), file->size);
@@ -484,6 +489,7 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
     plan->cotenant = NULL;
     plan->inputs.devices = NULL;
     plan->share_arena = (Arena){0};
+    plan->speculation.named_head = (DraftHead){0};
     error_set(&plan->device_note, SNUG_OK, "planned again with less, because %s",
               shortage->cause.message);
     snug_status status =
@@ -556,7 +562,7 @@ snug_status planning_check_runnable(const snug_plan *plan, snug_error *error) {
         return plan_refuse_budget(plan->model->ledger, &plan->inputs, error);
     }
     for (const snug_plan *each = plan; each != NULL; each = each->cotenant) {
-        if (!model_is_local(each->model)) {
+        if (!checkpoint_is_local(planning_checkpoint(each))) {
             return FAIL(error, SNUG_BAD_USAGE, "a model opened with headers_only cannot be run");
         }
     }

@@ -38,6 +38,12 @@ struct snug_plan {
     struct ClusterPlan *cluster_plan; /* set on rank 0 of a cluster, and otherwise NULL */
 };
 
+/* The files that a plan's runtime reads: the model's, and those of a head that drafts. */
+static inline const Checkpoint *planning_checkpoint(const snug_plan *plan) {
+    return plan->speculation.kind == DRAFTER_HEAD ? plan->speculation.head->checkpoint
+                                                  : plan->model->checkpoint;
+}
+
 /* The circumstances of a process that is one rank of a cluster. */
 typedef struct RankSetting {
     uint32_t ranks;

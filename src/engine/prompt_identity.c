@@ -30,8 +30,8 @@ static void add_layout(Hasher *hash, const Plan *plan) {
     }
 }
 
-snug_status prompt_identity_take(const snug_model *model, const Plan *plan, HashDigest *identity,
-                                 snug_error *error) {
+snug_status prompt_identity_take(const snug_model *model, const Checkpoint *files, const Plan *plan,
+                                 HashDigest *identity, snug_error *error) {
     Hasher hash = hash_sha256();
     add_number(&hash, PROMPT_CACHE_VERSION);
     hash_add_text(&hash, SNUG_VERSION);
@@ -39,6 +39,10 @@ snug_status prompt_identity_take(const snug_model *model, const Plan *plan, Hash
     hash_add_text(&hash, cpu_kernels_name(plan->request.kernels));
     hash_add(&hash, &plan->request.cache, sizeof plan->request.cache);
     add_layout(&hash, plan);
+    /* An MTP head has a layer in each page. */
+    if (plan->request.graph->state_count > model->graph->state_count) {
+        fingerprint_add_files(&hash, files);
+    }
     *identity = hash_finish(&hash);
     return SNUG_OK;
 }

@@ -8,8 +8,8 @@
 #include "plan/plan.h"
 
 /* Call it before the weights are loaded. If the files change in between, the pages then go under an
- * identity that no later process has. */
-snug_status prompt_identity_take(const snug_model *model, const Plan *plan, HashDigest *identity,
-                                 snug_error *error);
+ * identity that no later process has. `files` are the model's and those of a drafting head. */
+snug_status prompt_identity_take(const snug_model *model, const Checkpoint *files, const Plan *plan,
+                                 HashDigest *identity, snug_error *error);
 
 #endif

@@ -36,7 +36,7 @@ static snug_status add_tenant(snug_session *session, const snug_plan *planned, s
     const Plan *plan = planned->plan;
     Tenant *tenant = &session->tenants[session->tenant_count++];
     *tenant = (Tenant){.model = planned->model,
-                       .checkpoint = planned->model->checkpoint,
+                       .checkpoint = planning_checkpoint(planned),
                        .plan = plan,
                        .plan_ledger = &session->lease.ledger,
                        .notices = planned->notices,
@@ -87,8 +87,8 @@ static snug_status load(snug_session *session, const snug_progress *progress, sn
         TRY(unfinished_download_check(tenant->model->checkpoint, tenant->model->graph, error));
     }
     if (session->has_prompt_cache) {
-        TRY(prompt_identity_take(session->plan->model, session->plan->plan,
-                                 &session->prompt_cache.identity, error));
+        TRY(prompt_identity_take(session->plan->model, planning_checkpoint(session->plan),
+                                 session->plan->plan, &session->prompt_cache.identity, error));
     }
     TRY(engine_begin_use(session->engine, session->tenants, session->tenant_count, progress,
                          error));
@@ -102,6 +102,10 @@ static snug_status start(snug_session *session, const snug_progress *progress, s
     if (session->engine == NULL) {
         TRY(engine_create_private(plan->info.peak_bytes, plan->info.threads, &session->engine,
                                   error));
+    }
+    if (plan->model->no_head.message[0] != '\0' && plan->speculation.asked == DRAFTER_AUTOMATIC &&
+        plan->speculation.head == NULL) {
+        notice_say(plan->notices, "%s", plan->model->no_head.message);
     }
     lease_init(&session->lease, &session->engine->ledger);
     TRY(open_prompt_cache(session, error));

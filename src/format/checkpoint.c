@@ -142,3 +142,12 @@ void checkpoint_close(Checkpoint *checkpoint) {
     arena_release(&checkpoint->arena);
     ledger_free(checkpoint);
 }
+
+bool checkpoint_is_local(const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        if (!file_is_local(checkpoint->files[i])) {
+            return false;
+        }
+    }
+    return true;
+}

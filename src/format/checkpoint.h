@@ -47,6 +47,9 @@ snug_status checkpoint_open(Ledger *ledger, const Location *location, bool setti
 /* Accepts NULL. */
 void checkpoint_close(Checkpoint *checkpoint);
 
+/* Whether all files are on this machine. */
+bool checkpoint_is_local(const Checkpoint *checkpoint);
+
 const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name);
 bool checkpoint_has_prefix(const Checkpoint *checkpoint, const char *prefix);
 /* Returns the tensor named `module` followed by `suffix` (such as ".weight"), or NULL. */

@@ -55,6 +55,8 @@ static inline uint64_t column_order_bytes(const Weight *weight) {
 /* For a drafting head, each sequence keeps the hidden states of this many positions. */
 #define HEAD_TRAIL_ROWS 17
 #define HEAD_TRAIL_HEADER_BYTES 128
+/* Each of its guesses reads at least this many rows of the output matrix. */
+#define HEAD_COMMON_TOKENS 32768
 
 static inline uint64_t head_trail_bytes(const Graph *graph) {
     return HEAD_TRAIL_HEADER_BYTES + (uint64_t)HEAD_TRAIL_ROWS * graph->width * sizeof(float);

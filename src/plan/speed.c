@@ -11,6 +11,8 @@
 #define SECONDS_PER_OP 1e-6
 /* The share of a sparse FFN's neurons that one token is taken to fire. */
 #define FIRING_SHARE 0.2
+/* The share of a large output matrix that a head is taken to read for a text in one language. */
+#define HEAD_USUAL_SHARE 0.4
 
 /* Returns the time to read `share` of a matrix, and adds the time to multiply a row by that. */
 static double count_weights(PassCost *cost, const RowFormat *format, uint32_t rows, double share) {
@@ -32,7 +34,7 @@ double disk_seconds(uint64_t bytes) {
 PassCost pass_cost(const Plan *plan, bool through_copy) {
     const Graph *graph = plan_whole_model(plan);
     PassCost cost = {.fixed = graph->op_count * SECONDS_PER_OP, .sparse_share = 1};
-    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+    for (const Op *op = graph->ops; op < graph->ops + graph_pass_op_count(graph); op++) {
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
             const RowFormat format =
@@ -62,6 +64,61 @@ PassCost pass_cost_without_copy(const Plan *plan) {
     const double freed = disk_seconds(plan->memory.regions[REGION_COPY]);
     cost.dense_disk = fmax(cost.dense_disk - freed, 0);
     return cost;
+}
+
+PassCost head_step_cost(const Plan *plan) {
+    const Graph *graph = plan->request.graph;
+    const double vocabulary_share =
+        fmax(HEAD_USUAL_SHARE, fmin((double)HEAD_COMMON_TOKENS / graph->vocabulary, 1));
+    PassCost cost = {.sparse_share = 1};
+    for (uint32_t i = 0; i < graph->op_count; i++) {
+        const Op *op = &graph->ops[i];
+        if (!graph_op_drafts(graph, i)) {
+            continue;
+        }
+        cost.fixed += SECONDS_PER_OP;
+        if (op_matrix(op) != NO_ID) {
+            const Weight *weight = &graph->matrices[op_matrix(op)];
+            const double share = i == graph->draft_head.output_op ? vocabulary_share : 1;
+            cost.dense_memory += count_weights(&cost, &weight->format, weight->rows, share);
+        } else if (op_experts(op) != NULL) {
+            count_sparse(&cost, graph->experts[op->experts.first].matrices,
+                         op_experts_used(graph, op));
+            cost.sparse_share = (double)op_experts_used(graph, op) / op->experts.count;
+            cost.sparse_disk = (double)plan->experts.bytes_per_token / plan->experts.layers /
+                               DISK_BYTES_PER_SECOND;
+        }
+    }
+    return cost;
+}
+
+bool plan_holds_head(const Plan *plan) {
+    const Graph *graph = plan->request.graph;
+    bool holds = true;
+    for (uint32_t i = 0; i < graph->op_count; i++) {
+        const MatrixId id = graph_op_drafts(graph, i) ? op_matrix(&graph->ops[i]) : NO_ID;
+        holds &= id == NO_ID || plan->placements[id].resident_rows == graph->matrices[id].rows;
+    }
+    return holds;
+}
+
+uint64_t head_weight_bytes(const Graph *graph) {
+    const GraphHead *head = &graph->draft_head;
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < graph->op_count; i++) {
+        const Op *op = &graph->ops[i];
+        const bool is_own =
+            graph_op_drafts(graph, i) && (i != head->output_op || i >= head->first_op);
+        if (is_own && op_matrix(op) != NO_ID) {
+            bytes +=
+                graph->matrices[op_matrix(op)].rows * graph->matrices[op_matrix(op)].format.bytes;
+        }
+        for (size_t k = 0; is_own && op_experts(op) != NULL && k < EXPERT_MATRICES; k++) {
+            const Weight *weight = &graph->experts[op->experts.first].matrices[k];
+            bytes += weight->format.bytes * weight->rows * op->experts.count;
+        }
+    }
+    return bytes;
 }
 
 double pass_seconds(const PassCost *cost, uint32_t rows) {

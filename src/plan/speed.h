@@ -19,6 +19,12 @@ double disk_seconds(uint64_t bytes);
 PassCost pass_cost(const Plan *plan, bool through_copy);
 /* What the pass would cost if the copy's memory held weights instead. */
 PassCost pass_cost_without_copy(const Plan *plan);
+/* The cost of one guess by the drafting head of the plan's graph. */
+PassCost head_step_cost(const Plan *plan);
+/* Whether the plan keeps all that a guess by its head multiplies by in memory, but for experts. */
+bool plan_holds_head(const Plan *plan);
+/* The size of the matrices and experts that only a graph's head uses; 0 without one. */
+uint64_t head_weight_bytes(const Graph *graph);
 double pass_seconds(const PassCost *cost, uint32_t rows);
 
 /* Whether more rows are nearly free, because the CPU mostly waits for the disk. */
@@ -28,6 +34,7 @@ static inline bool pass_waits_for_disk(const PassCost *cost) {
 
 /* The share of its guesses that each kind of drafter is taken to get right. */
 #define COPY_ACCEPTANCE 0.9
+#define HEAD_ACCEPTANCE 0.8
 #define MODEL_ACCEPTANCE 0.65
 
 /* The tokens a second with the best number of guesses up to `most`, each of which costs one pass of

@@ -6,8 +6,6 @@
 #define BLOCKS 64
 /* A block starts at a multiple of this, as the kernels' tiles of rows do. */
 #define BLOCK_ROW_STEP 256
-/* A draft always reads this many rows of the output matrix. */
-#define COMMON_TOKENS 32768
 #define RECENT_TOKENS 2048
 
 /* The hidden states of a sequence's last positions. Position p has row p % HEAD_TRAIL_ROWS. */
@@ -107,7 +105,7 @@ static uint32_t block_rows(uint32_t vocabulary) {
 
 uint64_t head_choose_blocks(uint32_t vocabulary, const int32_t *text, uint32_t length) {
     const uint32_t rows = block_rows(vocabulary);
-    const uint64_t common = size_div_up(COMMON_TOKENS, rows);
+    const uint64_t common = size_div_up(HEAD_COMMON_TOKENS, rows);
     uint64_t blocks = common >= BLOCKS ? UINT64_MAX : (UINT64_C(1) << common) - 1;
     for (uint64_t i = size_sub(length, RECENT_TOKENS); i < length; i++) {
         blocks |= UINT64_C(1) << (uint32_t)text[i] / rows;

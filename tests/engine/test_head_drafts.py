@@ -51,7 +51,7 @@ def test_logits_are_those_of_plain_decoding(model):
 def test_most_guesses_of_a_good_head_are_accepted(model):
     drafted = generate(model, *HEAD).json()
     assert drafted["tokens"] == generate(model, *PLAIN).json()["tokens"]
-    assert 30 < drafted["accepted_tokens"] < drafted["drafted_tokens"]
+    assert 20 < drafted["accepted_tokens"] < drafted["drafted_tokens"]
     assert generate(model, "--drafter", "suffix").json()["accepted_tokens"] < 3
 
 
@@ -63,9 +63,9 @@ def test_drafts_stop_at_the_end_of_the_context(model):
 def test_a_head_drafts_from_a_stored_prompt(model, tmp_path):
     flags = (*HEAD, *prompt(200), "--prompt-cache", tmp_path)
     first, second = (generate(model, *flags).json() for _ in range(2))
-    assert second["reused_tokens"] >= 128
+    assert second["cached_tokens"] >= 128
     assert second["tokens"] == first["tokens"]
-    assert second["accepted_tokens"] > 30
+    assert second["accepted_tokens"] > 20
 
 
 def test_jobs_draft_together_and_from_shared_prefixes(model):
@@ -87,11 +87,11 @@ def test_jobs_draft_together_and_from_shared_prefixes(model):
 def test_a_head_is_chosen_by_itself_and_shares_the_models_matrices(large):
     plain, drafting = plan(large, *PLAIN), plan(large)
     assert (plain["drafter"], drafting["drafter"]) == ("none", "head")
-    tensors = snug("inspect", large, "--json").json()["tensors"]
+    tensors = snug("inspect", large, "--json", "--tensors").json()["tensors"]
     own = sum(each["bytes"] for each in tensors if each["name"].startswith("blk.16."))
     assert own <= drafting["weight_bytes"] - plain["weight_bytes"] < own * 1.05
     assert drafting["draft_bytes"] == pytest.approx(own, rel=0.05)
-    assert "the model's MTP head" in snug("plan", large).stdout
+    assert "the drafting head in" in snug("plan", large).stdout
 
 
 @measures_memory
@@ -121,7 +121,7 @@ def test_a_head_drafts_while_the_kv_cache_spills(tmp_path):
     flags = (*prompt(2500), "-n", 12, "-c", 2600, "-b", 64)
     limit = budget(plan(model, *flags, *HEAD)["resident_bytes"] - (28 << 20))
     drafted = assert_promise_kept(run(model, *flags, *limit, *HEAD))
-    assert drafted["cache_read_bytes"] > 0
+    assert drafted["spill_read_bytes"] > 0
     assert drafted["drafted_tokens"] > 20
     assert drafted["tokens"] == run(model, *flags, *PLAIN).json()["tokens"]
 

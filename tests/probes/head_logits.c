@@ -117,7 +117,9 @@ int main(int argc, char **argv) {
     DraftHead named = {0};
     require(snug_model_open(argv[1], NULL, &model, &error));
     if (strcmp(argv[2], "-") != 0) {
-        require(snug_model_open(argv[2], NULL, &source, &error));
+        snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
+        options.as_draft = true;
+        require(snug_model_open(argv[2], &options, &source, &error));
         require(draft_head_attach(&ledger, model->checkpoint, source->checkpoint, &named, &error));
     }
     const DraftHead *head = source != NULL ? &named : &model->head;

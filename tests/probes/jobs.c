@@ -1,6 +1,6 @@
 /* Drives a session's jobs by lines on standard input, and answers each with a line of JSON.
  *
- * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS CACHE_TYPE [SPILL]
+ * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS CACHE_TYPE DRAFTER [SPILL]
  *   start NAME SCOPE MAX_TOKENS TEMPERATURE TOKEN...    step    end NAME */
 #include "snug.h"
 
@@ -111,7 +111,7 @@ static void obey(snug_session *session, uint32_t vocabulary) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 8 && argc != 9) {
+    if (argc != 9 && argc != 10) {
         return SNUG_BAD_USAGE;
     }
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
@@ -121,7 +121,10 @@ int main(int argc, char **argv) {
     options.cache_tokens = (uint32_t)strtoul(argv[5], NULL, 10);
     options.draft_tokens = (uint32_t)strtoul(argv[6], NULL, 10);
     options.cache_type_k = options.cache_type_v = argv[7];
-    options.spill = argv[8];
+    options.drafter = argv[8];
+    /* A drafter that is named always drafts, whatever it gains on a tiny model. */
+    options.least_draft_tokens = strcmp(argv[8], "auto") != 0 ? options.draft_tokens : 0;
+    options.spill = argv[9];
     options.batch = 32;
     options.threads = 1;
     options.snapshots = true;

@@ -23,8 +23,9 @@ class Session:
         env=None,
         spills=True,
         cache_type="f16",
+        drafter="auto",
     ):
-        settings = [model, devices, context, sequences, cache, draft, cache_type]
+        settings = [model, devices, context, sequences, cache, draft, cache_type, drafter]
         settings += [] if spills else ["none"]
         self.child = subprocess.Popen(
             [probe("jobs"), *map(str, settings)],

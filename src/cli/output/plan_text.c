@@ -143,6 +143,7 @@ static void print_drafter(const snug_plan_info *plan) {
         const char *name, *source;
     } drafters[] = {{"suffix", "matches in earlier text"},
                     {"copy", "a 4-bit copy of the model"},
+                    {"head", "the drafting head"},
                     {"model", "the draft model"}};
     const char *source = NULL;
     for (size_t i = 0; i < COUNT_OF(drafters); i++) {

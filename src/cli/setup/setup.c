@@ -16,6 +16,7 @@ static snug_status open_model(Cli *cli, const char *name, snug_model **model, sn
     /* `snug plan` opens the model with no memory limit, so it can say how far --mem falls short. */
     options.memory_bytes = cli_only_plans(cli) ? 0 : cli->options.memory_bytes;
     options.progress = cli->progress;
+    options.as_draft = model != &cli->model;
     if (model == &cli->model) {
         const float *threshold = &cli->options.sparse_threshold;
         options.sparse_threshold = isnan(*threshold) ? NULL : threshold;

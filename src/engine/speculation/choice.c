@@ -7,6 +7,7 @@
 #include "plan/host/state.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <strings.h>
 
 /* What a draft model and a cluster always get. Devices build a graph for each shape of a pass, and
@@ -25,14 +26,15 @@
 #define LEAST_COPY_GAIN 1.15
 #define LEAST_COPY_TOKENS 16
 #define LEAST_COPY_BYTES (16 * MIB)
+/* A head must promise this gain. Its guesses are seldom right for longer than this. */
+#define LEAST_HEAD_GAIN 1.1
+#define HEAD_GUESSES 15
 /* The draft model that a plan suggests is this many times smaller than the model. */
 #define SUGGESTED_DRAFT_DIVISOR 12
 
-static const char *const kind_names[] = {[DRAFTER_NONE] = "none",
-                                         [DRAFTER_SUFFIX] = "suffix",
-                                         [DRAFTER_COPY] = "copy",
-                                         [DRAFTER_MODEL] = "model",
-                                         [DRAFTER_AUTOMATIC] = "auto"};
+static const char *const kind_names[] = {
+    [DRAFTER_NONE] = "none",   [DRAFTER_SUFFIX] = "suffix", [DRAFTER_COPY] = "copy",
+    [DRAFTER_MODEL] = "model", [DRAFTER_HEAD] = "head",     [DRAFTER_AUTOMATIC] = "auto"};
 
 /* Sets the room for guesses in a request that has room for `before` of them. */
 static void request_guesses(snug_plan *plan, PlanRequest *request, uint32_t before,
@@ -59,8 +61,15 @@ static snug_status read_kind(const snug_plan_options *options, DrafterKind *kind
     for (*kind = 0; strcasecmp(kind_names[*kind], name) != 0;) {
         if (++*kind == COUNT_OF(kind_names)) {
             return FAIL(error, SNUG_BAD_USAGE,
-                        "there is no drafter '%s'. Use auto, none, suffix, copy or model", name);
+                        "there is no drafter '%s'. Use auto, none, suffix, copy, head or model",
+                        name);
         }
+    }
+    if (options->draft_model != NULL && options->draft_model->lone_head != NULL) {
+        return *kind == DRAFTER_AUTOMATIC || *kind == DRAFTER_HEAD
+                   ? SNUG_OK
+                   : FAIL(error, SNUG_BAD_USAGE, "the drafter '%s' leaves the %s unused", name,
+                          options->draft_model->lone_head);
     }
     if (options->draft_model != NULL && *kind == DRAFTER_AUTOMATIC) {
         *kind = DRAFTER_MODEL;
@@ -73,10 +82,37 @@ static snug_status read_kind(const snug_plan_options *options, DrafterKind *kind
     return SNUG_OK;
 }
 
+static snug_status find_head(snug_plan *plan, const snug_model *named, snug_error *error) {
+    SpeculationChoice *choice = &plan->speculation;
+    const snug_model *model = plan->model;
+    if (named == NULL || named->lone_head == NULL) {
+        choice->head = model->head.graph != NULL ? &model->head : NULL;
+        return choice->head != NULL || choice->asked != DRAFTER_HEAD ? SNUG_OK
+               : model->no_head.message[0] != '\0'
+                   ? FAIL(error, SNUG_BAD_MODEL, "%s", model->no_head.message)
+                   : FAIL(error, SNUG_BAD_USAGE,
+                          "%s has no drafting head. Name one with -md, or leave out --drafter",
+                          model->checkpoint->path);
+    }
+    const uint64_t before = atomic_load(&model->ledger->used);
+    TRY(draft_head_attach(model->ledger, model->checkpoint, named->checkpoint, &choice->named_head,
+                          error));
+    choice->head = &choice->named_head;
+    /* In an engine, the models' own leases hold these bytes. */
+    if (model->engine == NULL) {
+        const uint64_t bytes =
+            named->opened_bytes + size_sub(atomic_load(&model->ledger->used), before);
+        plan->inputs.request.held_bytes += bytes;
+        plan->inputs.request.earlier_peak += atomic_load(&named->ledger->peak);
+    }
+    return SNUG_OK;
+}
+
 snug_status speculation_prepare(snug_plan *plan, const snug_plan_options *options,
                                 snug_error *error) {
     SpeculationChoice *choice = &plan->speculation;
     TRY(read_kind(options, &choice->asked, error));
+    TRY(find_head(plan, options->draft_model, error));
     const uint32_t most = options->draft_tokens, least = options->least_draft_tokens;
     if (size_max(most, least) > MOST_GUESSES) {
         return FAIL(error, SNUG_BAD_USAGE, "a draft of %u tokens is too long; the limit is %d",
@@ -123,6 +159,11 @@ static double copy_speed(const Plan *plan, uint32_t guesses) {
     return expected_speed(&target, &draft, COPY_ACCEPTANCE, guesses);
 }
 
+static double head_speed(const Plan *plan, uint32_t guesses) {
+    const PassCost target = pass_cost(plan, false), draft = head_step_cost(plan);
+    return expected_speed(&target, &draft, HEAD_ACCEPTANCE, guesses);
+}
+
 static bool keeps_devices(const Plan *made, const Plan *base) {
     return plan_uses_devices(made) == plan_uses_devices(base) &&
            made->request.graph->op_count == base->request.graph->op_count;
@@ -130,13 +171,18 @@ static bool keeps_devices(const Plan *made, const Plan *base) {
 
 /* Plans for the same context. `trial->plan` is NULL if that does not fit as well as the plan does.
  */
-static snug_status try_plan(snug_plan *plan, uint32_t guesses, bool with_copy, Trial *trial,
+static snug_status try_plan(snug_plan *plan, uint32_t guesses, DrafterKind kind, Trial *trial,
                             snug_error *error) {
     const Plan *base = plan->plan;
+    const bool with_copy = kind == DRAFTER_COPY, with_head = kind == DRAFTER_HEAD;
     PlanInputs inputs = plan->inputs;
     request_guesses(plan, &inputs.request, plan->speculation.most_guesses, guesses);
     inputs.request.wants_copy = with_copy;
     *trial = (Trial){.inputs = inputs, .guesses = guesses};
+    if (with_head) {
+        inputs.request.graph = plan->speculation.head->graph;
+        inputs.devices = NULL;
+    }
     inputs.request.skips_limits = true;
     inputs.request.context = base->context;
     if (inputs.request.batch == 0) {
@@ -149,8 +195,9 @@ static snug_status try_plan(snug_plan *plan, uint32_t guesses, bool with_copy, T
     const bool is_as_good =
         made->fits &&
         made->minimum_bytes <= size_max(inputs.machine.budget_bytes, base->memory.peak_bytes) &&
-        (made->streamed_bytes_per_token == 0 || base->streamed_bytes_per_token > 0) &&
-        keeps_devices(made, base) && with_copy == plan_has_copy(made);
+        (made->streamed_bytes_per_token == 0 || base->streamed_bytes_per_token > 0 || with_head) &&
+        (with_head ? plan_holds_head(made) : keeps_devices(made, base)) &&
+        with_copy == plan_has_copy(made);
     if (!is_as_good) {
         plan_free(trial->plan);
         trial->plan = NULL;
@@ -174,7 +221,7 @@ static snug_status find_guesses(snug_plan *plan, uint32_t most, bool with_copy, 
     const uint32_t had = plan->speculation.most_guesses;
     const double least_speed = plain_speed(plan->plan) * (1 - slowdown);
     for (uint32_t guesses = most; guesses > 0 && guesses >= had + !with_copy; guesses /= 2) {
-        TRY(try_plan(plan, guesses, with_copy, trial, error));
+        TRY(try_plan(plan, guesses, with_copy ? DRAFTER_COPY : DRAFTER_SUFFIX, trial, error));
         if (trial->plan != NULL) {
             const PassCost cost = pass_cost_without_copy(trial->plan);
             if (expected_speed(&cost, NULL, 0, 0) >= least_speed ||
@@ -210,7 +257,48 @@ static void adopt(snug_plan *plan, Trial *trial, DrafterKind kind) {
     plan->inputs = trial->inputs;
     plan->speculation.most_guesses = trial->guesses;
     plan->speculation.kind = kind;
-    plan->speculation.drafter = kind == DRAFTER_COPY ? &copy_drafter : plan->speculation.drafter;
+    plan->speculation.drafter = kind == DRAFTER_COPY   ? &copy_drafter
+                                : kind == DRAFTER_HEAD ? &head_drafter
+                                                       : plan->speculation.drafter;
+}
+
+static bool may_use_head(const snug_plan *plan) {
+    const SpeculationChoice *choice = &plan->speculation;
+    return choice->head != NULL && plan->ranks == 1 && !plan_uses_devices(plan->plan) &&
+           (choice->asked == DRAFTER_HEAD || choice->asked == DRAFTER_AUTOMATIC);
+}
+
+/* Takes the head if it fits, and if it was asked for or promises more than `rival_speed`. */
+static snug_status choose_head(snug_plan *plan, double rival_speed, snug_error *error) {
+    const SpeculationChoice *choice = &plan->speculation;
+    const bool is_asked = choice->asked == DRAFTER_HEAD || choice->head == &choice->named_head;
+    const uint32_t most =
+        choice->has_fixed_guesses
+            ? choice->most_guesses
+            : (uint32_t)size_max(choice->most_guesses,
+                                 size_min(most_useful_guesses(plan), HEAD_GUESSES));
+    Trial trial = {.plan = NULL};
+    for (uint32_t guesses = most;
+         may_use_head(plan) && trial.plan == NULL && guesses >= size_max(choice->most_guesses, 1);
+         guesses /= 2) {
+        TRY(try_plan(plan, guesses, DRAFTER_HEAD, &trial, error));
+    }
+    if (trial.plan != NULL && (is_asked || head_speed(trial.plan, trial.guesses) > rival_speed)) {
+        adopt(plan, &trial, DRAFTER_HEAD);
+        return SNUG_OK;
+    }
+    plan_free(trial.plan);
+    if (choice->asked != DRAFTER_HEAD) {
+        return SNUG_OK;
+    }
+    const char *name = choice->head->graph->draft_head.name;
+    return may_use_head(plan)
+               ? FAIL(error, SNUG_NO_FIT,
+                      "the budget has no room for the %s and the output matrix. Raise --mem, or "
+                      "leave out --drafter",
+                      name)
+               : FAIL(error, SNUG_BAD_USAGE,
+                      "the %s drafts only in one process on the CPU. Leave out --drafter", name);
 }
 
 snug_status speculation_choose(snug_plan *plan, snug_error *error) {
@@ -226,6 +314,13 @@ snug_status speculation_choose(snug_plan *plan, snug_error *error) {
                              !choice->has_fixed_guesses && !state_is_recurrent(plan->model->graph);
         TRY(find_guesses(plan, streams ? MOST_GUESSES : most, true, DRAFTER_SLOWDOWN, &trial,
                          error));
+    }
+    const double rival_speed = fmax(LEAST_HEAD_GAIN * plain_speed(plan->plan),
+                                    trial.plan != NULL ? copy_speed(trial.plan, trial.guesses) : 0);
+    const snug_status status = choose_head(plan, rival_speed, error);
+    if (status != SNUG_OK || choice->kind == DRAFTER_HEAD) {
+        plan_free(trial.plan);
+        return status;
     }
     if (trial.plan != NULL &&
         (choice->asked == DRAFTER_COPY ||
@@ -271,7 +366,13 @@ static void advise(snug_plan *plan) {
     const uint64_t copy = may_copy(plan) ? copy_least_bytes(chosen->request.graph) : 0;
     const uint64_t budget = chosen->streamed_bytes_per_token > 0 ? chosen->minimum_bytes + copy / 4
                                                                  : chosen->resident_bytes;
-    if (copy > 0 && budget + copy > plan->info.budget_bytes) {
+    const DraftHead *head =
+        plan->speculation.asked == DRAFTER_AUTOMATIC ? plan->speculation.head : NULL;
+    if (head != NULL && target.sparse_disk == 0) {
+        error_set(advice, SNUG_OK, "the %s is not used, since it %s", head->graph->draft_head.name,
+                  may_use_head(plan) ? "does not fit the budget or would not pay"
+                                     : "drafts only in one process on the CPU");
+    } else if (copy > 0 && budget + copy > plan->info.budget_bytes) {
         error_set(advice, SNUG_OK, "from about --mem %" PRIu64 "M, a 4-bit copy would draft",
                   size_div_up(budget + copy, MIB));
     } else if (gain >= LEAST_COPY_GAIN) {
@@ -296,6 +397,7 @@ void speculation_describe(snug_plan *plan) {
     info->draft_tokens =
         (uint32_t)size_min(choice->most_guesses, size_sub(plan->plan->output_rows, 1));
     info->draft_bytes = plan->plan->memory.regions[REGION_COPY] +
+                        head_weight_bytes(plan->plan->request.graph) +
                         (plan->cotenant != NULL ? plan->cotenant->plan->memory.use.weights : 0);
     info->draft_note = choice->advice.message[0] != '\0' ? choice->advice.message : NULL;
 }

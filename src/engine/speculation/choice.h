@@ -3,19 +3,22 @@
 #ifndef SNUG_ENGINE_SPECULATION_CHOICE_H
 #define SNUG_ENGINE_SPECULATION_CHOICE_H
 
-#include "base/error.h"
+#include "engine/draft_head.h"
 
 typedef enum DrafterKind {
     DRAFTER_NONE,
     DRAFTER_SUFFIX, /* all the others guess from texts and schemas too */
     DRAFTER_COPY,
     DRAFTER_MODEL,
+    DRAFTER_HEAD,
     DRAFTER_AUTOMATIC
 } DrafterKind;
 
 typedef struct SpeculationChoice {
     DrafterKind asked, kind;
     const struct DrafterOps *drafter; /* NULL if `kind` computes no logits */
+    const DraftHead *head; /* the model's own or `named_head`, whether or not it drafts; or NULL */
+    DraftHead named_head;  /* the caller's `draft_model`, if that is a head */
     uint32_t least_guesses, most_guesses;
     bool has_fixed_guesses; /* the caller or a cluster has set `most_guesses` */
     snug_error advice;      /* what would be faster; or empty */

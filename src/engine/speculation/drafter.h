@@ -25,11 +25,12 @@ typedef struct DraftStep {
 
 /* What a drafter can do in the next round. */
 typedef struct DraftLimits {
-    uint32_t jobs;       /* 0 if it cannot draft now */
-    uint32_t rows;       /* of logits in one step */
-    uint32_t vocabulary; /* the width of a row of logits */
-    bool branches;       /* it takes a `tree` */
-    bool starts_alone;   /* the first step takes no guesses */
+    uint32_t jobs;          /* 0 if it cannot draft now */
+    uint32_t rows;          /* of logits in one step */
+    uint32_t vocabulary;    /* the width of a row of logits */
+    bool branches;          /* it takes a `tree` */
+    bool starts_alone;      /* the first step takes no guesses */
+    uint32_t chain_guesses; /* unless 0: a step takes one guess of a job, and a round this many */
 } DraftLimits;
 
 typedef struct Drafter Drafter;
@@ -58,7 +59,7 @@ struct Drafter {
     uint32_t lengths[MOST_DRAFTING_JOBS];
 };
 
-extern const DrafterOps copy_drafter, model_drafter;
+extern const DrafterOps copy_drafter, model_drafter, head_drafter;
 
 /* A recurrent state cannot be trimmed, so the last snapshot slot saves it before any guess. */
 static inline void sequence_save_before_guesses(const Sequence *sequence) {

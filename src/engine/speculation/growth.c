@@ -96,7 +96,9 @@ static StepChoice list_candidates(const Round *round) {
                                     ? guess->depth == 1 || is_listed[guess->parent] ||
                                           tree->nodes[guess->parent].slot != NO_NODE
                                     : guess->parent == last[guess->job];
-        if (guess->chance >= 0 && guess->slot == NO_NODE && has_parent &&
+        const uint32_t chain = round->limits.chain_guesses;
+        const bool is_taken = chain == 0 || (!is_listed[guess->parent] && guess->depth <= chain);
+        if (guess->chance >= 0 && guess->slot == NO_NODE && has_parent && is_taken &&
             guess->depth < own->most_depth && slots[guess->job] < own->most_slots) {
             step.nodes[step.count++] = last[guess->job] = node;
             slots[guess->job]++;
