@@ -14,7 +14,8 @@
 
 #define SHORT_WORDS (PANEL_COLUMNS / 2)
 #define SHORT_VECTORS (SHORT_WORDS / LANES)
-#define SHORT_FUSED_TOKENS 8
+/* For more tokens than this, transposing the weights costs less than adding up each dot's lanes. */
+#define ALONG_ROW_TOKENS 2
 #define SHORT_LENGTH 32760.0F
 
 /* value = scale × code. Of a run of 2 × LANES columns, lane i has columns i and i + LANES. For BF16
@@ -187,7 +188,7 @@ INLINE void shorts_fused_batch(WeightType type, const RowSet *set, uint32_t row,
     const uint32_t items = (uint32_t)size_min(
         BATCH_ROWS * size_div_up(set->format->columns - first, PANEL_COLUMNS), LANES);
     SliceBatch batch;
-    vu dots[SHORT_FUSED_TOKENS][LANES];
+    vu dots[ALONG_ROW_TOKENS][LANES];
     _Pragma("GCC unroll 1") for (uint32_t i = 0; i < items; i++) {
         prefetch_half(type, set, row, first, i, 0);
         batch_add(type, set->format, set->rows[row + i % BATCH_ROWS],
@@ -234,8 +235,8 @@ INLINE void shorts_fused_batch(WeightType type, const RowSet *set, uint32_t row,
     }
 }
 
-INLINE void shorts_fused(WeightType type, const RowSet *set, PreparedInput input, float *sums) {
-    memset(sums, 0, input.tokens * sizeof(vf));
+INLINE void shorts_along_rows(WeightType type, const RowSet *set, PreparedInput input,
+                              float *sums) {
     for (uint32_t row = 0; row < LANES; row += BATCH_ROWS) {
         for (uint32_t first = 0; first < set->format->columns;
              first += LANES / BATCH_ROWS * PANEL_COLUMNS) {
@@ -246,9 +247,26 @@ INLINE void shorts_fused(WeightType type, const RowSet *set, PreparedInput input
 
 /* ---- Panels ---- */
 
-INLINE void shorts_pack(WeightType type, const RowSet *set, uint32_t first, PackedShorts *packed) {
+/* Prefetches a stream of weights a few lines at a time. In bursts, most would be dropped. */
+typedef struct Trickle {
+    const uint8_t *next;
+    uint64_t step; /* bytes from one prefetch to the next, or 0 to have none */
+} Trickle;
+
+INLINE void trickle(Trickle *ahead, uint32_t count) {
+    UNROLLED for (uint32_t i = 0; i < count; i++, ahead->next += ahead->step) {
+        __builtin_prefetch(ahead->next, 0, 2);
+    }
+}
+
+/* Makes PACK_PREFETCHES prefetches. */
+#define PACK_PREFETCHES (2 * (2 * LANES + SHORT_WORDS / 8))
+INLINE void shorts_pack(WeightType type, const RowSet *set, uint32_t first, PackedShorts *packed,
+                        Trickle *stream) {
+    Trickle ahead = *stream;
     SliceBatch batch;
     _Pragma("GCC unroll 1") for (uint32_t row = 0; row < LANES; row++) {
+        trickle(&ahead, 2);
         batch_add(type, set->format, set->rows[row], first, row, &batch);
     }
     batch_measure(type, &batch);
@@ -256,12 +274,15 @@ INLINE void shorts_pack(WeightType type, const RowSet *set, uint32_t first, Pack
     vu rounded[LANES][SHORT_VECTORS];
     const uint8_t *rows[LANES];
     _Pragma("GCC unroll 1") for (uint32_t row = 0; row < LANES; row++) {
+        trickle(&ahead, 2);
         round_shorts(type, batch.sources[row], batch.inverses[row], rounded[row]);
         rows[row] = (const uint8_t *)rounded[row];
     }
     _Pragma("GCC unroll 1") for (uint64_t word = 0; word < SHORT_WORDS; word += 8) {
+        trickle(&ahead, 2);
         read_words((RowCursor){rows, 4 * word}, 0, 8, packed->words + word);
     }
+    *stream = ahead;
 }
 
 INLINE void shorts_micro_kernel(const PackedShorts *packed, uint32_t columns,
@@ -311,20 +332,92 @@ static void shorts_multiply(const void *panel, uint32_t columns, const void *sli
     shorts_band(panel, columns, slices, token, tokens, 1, sums);
 }
 
+/* ---- Fused, for more tokens: packs one vector of rows, and multiplies it at once ---- */
+
+#define DOT_CHAINS 8
+#define DOT_PREFETCHES (SHORT_WORDS / 8 * 3)
+
+INLINE void packed_dots(const PackedShorts *packed, const ShortSlice *slices, uint32_t tokens,
+                        float *sums, Trickle *ahead) {
+    /* Few tokens split their sums, so that no product waits for the one before. */
+    const uint32_t chains = tokens > DOT_CHAINS / 2 + 1 ? 1 : tokens > 2 ? 2 : 4;
+    vi dots[DOT_CHAINS][4] = {0};
+    _Pragma("GCC unroll 1") for (uint64_t first = 0; first < SHORT_WORDS; first += 8) {
+        trickle(ahead, 3);
+        UNROLLED for (uint64_t i = 0; i < 8; i++) {
+            vu codes = packed->words[first + i];
+            IN_REGISTER(codes);
+            UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+                vi *dot = &dots[t][i % chains];
+                *dot = dot_pairs(*dot, codes, vu_splat(slices[t].words[first + i]));
+                IN_REGISTER(*dot);
+            }
+        }
+    }
+    UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+        UNROLLED for (uint32_t i = 1; i < chains; i++) {
+            dots[t][0] = (vi)((vu)dots[t][0] + (vu)dots[t][i]);
+        }
+        vf_store(sums + t * LANES, vf_fma(scale_dots(dots[t][0], packed->scales),
+                                          vf_splat(slices[t].scale), vf_load(sums + t * LANES)));
+    }
+}
+
+static void packed_multiply(const PackedShorts *packed, const ShortSlice *slices, uint32_t tokens,
+                            float *sums, Trickle *stream) {
+    Trickle ahead = *stream;
+    for (uint64_t done = 0; done < tokens; done += DOT_CHAINS) {
+        UNROLLED for (uint32_t count = 1; count <= DOT_CHAINS; count++) {
+            if (count == size_min(tokens - done, DOT_CHAINS)) {
+                packed_dots(packed, slices + done, count, sums + done * LANES, &ahead);
+            }
+        }
+    }
+    *stream = ahead;
+}
+
+typedef void ShortsPacker(const RowSet *set, uint32_t first, PackedShorts *packed, Trickle *stream);
+
+INLINE void shorts_fused(WeightType type, ShortsPacker *pack, const RowSet *set,
+                         PreparedInput input, float *sums) {
+    memset(sums, 0, input.tokens * sizeof(vf));
+    if (input.tokens <= ALONG_ROW_TOKENS) {
+        shorts_along_rows(type, set, input, sums);
+        return;
+    }
+    /* The next set's rows are prefetched in order, evenly over all of this set's work. */
+    const uint64_t slices = size_div_up(set->format->columns, PANEL_COLUMNS);
+    const uint64_t prefetches =
+        PACK_PREFETCHES + DOT_PREFETCHES * size_div_up(input.tokens, DOT_CHAINS);
+    Trickle ahead = {set->rows[LANES - 1] + set->format->bytes,
+                     size_div_up(LANES * set->format->bytes, slices * prefetches)};
+    for (uint32_t first = 0; first < set->format->columns;
+         first += PANEL_COLUMNS, input.slices += input.pitch) {
+        PackedShorts packed;
+        pack(set, first, &packed, &ahead);
+        packed_multiply(&packed, (const void *)input.slices, input.tokens, sums, &ahead);
+    }
+}
+
 #define INT16_KERNEL(name, type)                                                                   \
+    static __attribute__((noinline)) void name##_pack_rows(                                        \
+        const RowSet *set, uint32_t first, PackedShorts *packed, Trickle *stream) {                \
+        shorts_pack(type, set, first, packed, stream);                                             \
+    }                                                                                              \
     static void name##_fused(const RowSet *set, const PreparedInput *input, float *sums) {         \
-        shorts_fused(type, set, *input, sums);                                                     \
+        shorts_fused(type, name##_pack_rows, set, *input, sums);                                   \
     }                                                                                              \
     static void name##_pack(const RowSet *set, uint32_t first, uint32_t columns, void *panel,      \
                             uint32_t row) {                                                        \
         (void)columns;                                                                             \
-        shorts_pack(type, set, first, (PackedShorts *)panel + row / LANES);                        \
+        name##_pack_rows(set, first, (PackedShorts *)panel + row / LANES,                          \
+                         &(Trickle){set->rows[0], 0});                                             \
     }                                                                                              \
     static const MatmulKernel name##_kernel = {                                                    \
         .slice_bytes = sizeof(ShortSlice),                                                         \
         .panel_bytes = PANEL_ROWS / LANES * sizeof(PackedShorts),                                  \
         .set_rows = LANES,                                                                         \
-        .fused_tokens = SHORT_FUSED_TOKENS,                                                        \
+        .fused_tokens = QGEMM_FUSED_TOKENS,                                                        \
         .rows_ahead = BATCH_ROWS,                                                                  \
         .burst_tokens = INT16_TOKENS,                                                              \
         .prepare = (type) == TYPE_BF16 ? adjacent_shorts_prepare : shorts_prepare,                 \
