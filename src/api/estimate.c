@@ -235,7 +235,7 @@ static snug_status add_rows(Estimator *estimator, const Weight *weight, double r
 static snug_status time_pass(Estimator *estimator, Depth *depth) {
     const Plan *plan = depth->plan;
     const Graph *graph = plan->request.graph;
-    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+    for (const Op *op = graph->ops; op < graph->ops + graph_pass_op_count(graph); op++) {
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
             const uint32_t resident = plan->placements[op_matrix(op)].resident_rows;

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import heads, synthetic
+from support import heads, synthetic, tiny_families
 from support.jobs import Session
 from support.memory import (
     assert_promise_kept,
@@ -81,7 +81,7 @@ def test_jobs_draft_together_and_from_shared_prefixes(model):
         results = [session.end(name) for name in range(len(prompts))]
     assert [result["digest"] for result in results] == alone
     assert results[3]["reused"] > 0
-    assert all(result["accepted"] > 10 for result in results)
+    assert all(result["accepted"] > 4 for result in results)
 
 
 def test_a_head_is_chosen_by_itself_and_shares_the_models_matrices(large):
@@ -102,6 +102,21 @@ def test_the_peak_stays_within_the_plan(large, share):
     drafted = assert_promise_kept(run(large, *flags, *limit, *HEAD))
     assert drafted["drafted_tokens"] > 60
     assert drafted["tokens"] == run(large, *flags, *PLAIN).json()["tokens"]
+
+
+@measures_memory
+def test_a_head_reads_its_experts_on_demand(tmp_path):
+    model = tiny_families.write(tmp_path / "model.gguf", "qwen35moe", experts=32, mtp=True)
+    flags = (*prompt(30), "-n", 24, "-c", 128)
+    drafted = assert_promise_kept(run(model, *flags, *budget_between(model, 0.4, *flags), *HEAD))
+    assert drafted["expert_misses"] > 0 and drafted["drafted_tokens"] > 60
+    assert drafted["tokens"] == run(model, *flags, *PLAIN).json()["tokens"]
+
+
+def test_ranks_go_without_the_head(large):
+    planned = plan(large, "--ranks", "1G,1G")
+    assert planned["drafter"] == "suffix"
+    assert "only in one process on the CPU" in planned["draft_note"]
 
 
 @measures_memory

@@ -89,6 +89,12 @@ def tensors(family, layers, experts):
     yield "output.weight", (VOCABULARY, WIDTH)
 
 
+def mtp_tensors(family, layers, experts):
+    own = [(f"nextn.{norm}.weight", (WIDTH,)) for norm in ("enorm", "hnorm", "shared_head_norm")]
+    own += [("nextn.eh_proj.weight", (WIDTH, 2 * WIDTH)), *layer_tensors(family, 1, layers, experts)]
+    return [(f"blk.{layers}.{name}", size) for name, size in own]
+
+
 def own_keys(family, layers, window):
     if family.startswith("qwen35"):
         keys = {
@@ -143,6 +149,7 @@ def write(
     context=512,
     seed=0,
     markers=(),
+    mtp=False,
 ):
     """`kind` is a type for `synthetic.random_rows`. Gemma 4 needs an even 4 layers or more."""
     experts = experts if family in ("qwen3moe", "qwen35moe", "gpt-oss") else 0
@@ -161,13 +168,15 @@ def write(
     if experts:
         keys |= {"expert_count": experts, "expert_used_count": used}
         keys["expert_feed_forward_length"] = FFN
+    if mtp:
+        keys |= {"block_count": layers + 1, "nextn_predict_layers": 1}
     writer = gguf.GGUFWriter(path, family)
     adders = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in (keys | own_keys(family, layers, window)).items():
         adders[type(value)](f"{family}.{key}", value)
     synthetic.add_vocabulary(writer, VOCABULARY, markers)
     rng = np.random.default_rng(seed)
-    for name, size in tensors(family, layers, experts):
+    for name, size in [*tensors(family, layers, experts), *(mtp_tensors(family, layers, experts) if mtp else ())]:
         add_random(writer, rng, name, size, Type[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
