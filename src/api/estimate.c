@@ -241,7 +241,7 @@ static snug_status time_pass(Estimator *estimator, Depth *depth) {
             const uint32_t resident = plan->placements[op_matrix(op)].resident_rows;
             TRY(add_rows(estimator, weight, weight->rows, weight->rows - resident, depth));
         }
-        if (op_attention(op) != NULL && depth->residency.tokens > 0) {
+        if (op_attention(op) != NULL && op->in[0] != NO_ID && depth->residency.tokens > 0) {
             TRY(add_attention(estimator, op_attention(op), depth));
         }
         for (size_t i = 0; op_neurons(graph, op) != NULL && i < NEURON_MATRICES; i++) {

@@ -91,7 +91,10 @@ def tensors(family, layers, experts):
 
 def mtp_tensors(family, layers, experts):
     own = [(f"nextn.{norm}.weight", (WIDTH,)) for norm in ("enorm", "hnorm", "shared_head_norm")]
-    own += [("nextn.eh_proj.weight", (WIDTH, 2 * WIDTH)), *layer_tensors(family, 1, layers, experts)]
+    own += [
+        ("nextn.eh_proj.weight", (WIDTH, 2 * WIDTH)),
+        *layer_tensors(family, 1, layers, experts),
+    ]
     return [(f"blk.{layers}.{name}", size) for name, size in own]
 
 
@@ -176,7 +179,10 @@ def write(
         adders[type(value)](f"{family}.{key}", value)
     synthetic.add_vocabulary(writer, VOCABULARY, markers)
     rng = np.random.default_rng(seed)
-    for name, size in [*tensors(family, layers, experts), *(mtp_tensors(family, layers, experts) if mtp else ())]:
+    for name, size in [
+        *tensors(family, layers, experts),
+        *(mtp_tensors(family, layers, experts) if mtp else ()),
+    ]:
         add_random(writer, rng, name, size, Type[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
