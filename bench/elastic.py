@@ -26,7 +26,7 @@ import cgroup
 import numpy as np
 
 MIB = 1 << 20
-GREEDY = ["--temp", "0", "--ignore-eos"]
+GREEDY = ["--temp", "0", "--ignore-eos", "--draft", "0"]
 DISK_READ_BYTES = 4 * MIB
 DISK_THREADS = 8
 # Fills argv[1] MiB over argv[2] seconds, and holds them until its standard input ends.

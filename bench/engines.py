@@ -22,6 +22,8 @@ Row = dict[str, Any]
 # ik_llama.cpp reads experts ahead on this many threads. Here 0 turns that off.
 PREFETCH = "--prefetch-experts-threads"
 DEFERRING = {("--defer-experts", "1"): ["--defer-experts"], ("--defer-experts", "0"): []}
+# Random weights repeat themselves, so guesses would be right far more often than on real text.
+PLAIN_DECODING = ["--draft", "0"]
 
 
 class RunError(Exception):
@@ -192,6 +194,7 @@ class Snug(Engine):
         if whole.via == "run":
             tokens = ",".join(map(str, random_tokens(works[0].context)))
             command = [self.program, "run", model.absolute(), "-t", self.threads, "--json"]
+            command += PLAIN_DECODING
             command += ["--tokens", "-", "-n", whole.new + 1, "--ignore-eos"]
             command += [*whole.cache_flags, *words(flags)]
         output = launch(command, tokens).stdout

@@ -21,7 +21,7 @@ from typing import Any
 from urllib.request import Request, urlopen
 
 from compare import ROOT, positive
-from engines import Flags, Rates, RunError, Snug, Work, random_tokens, words
+from engines import PLAIN_DECODING, Flags, Rates, RunError, Snug, Work, random_tokens, words
 
 sys.path.insert(0, str(ROOT / "tests"))
 from support.serving import CHAT, TEXT, Server, serving  # noqa: E402
@@ -67,7 +67,9 @@ class ServingSnug(Snug):
 
         sizes = ["-t", self.threads, "-np", max(work.sequences for work in works)]
         try:
-            with serving(model, *sizes, *words(flags), program=self.program) as server:
+            with serving(
+                model, *sizes, *PLAIN_DECODING, *words(flags), program=self.program
+            ) as server:
                 total_rate(server, 1, 4, rng)  # touches the weights
                 return {work: rate(server, work) for work in works}
         except (AssertionError, LookupError, OSError) as cause:
@@ -136,7 +138,7 @@ def main() -> None:
         template = Path(folder) / "plain.jinja"
         template.write_text(TEMPLATE)
         flags = "-c", CONTEXT, "-np", arguments.clients, "--chat-template-file", template, *others
-        with serving(arguments.model, *flags, program=arguments.snug) as server:
+        with serving(arguments.model, *PLAIN_DECODING, *flags, program=arguments.snug) as server:
             total_rate(server, 1, 4, rng)  # touches the weights
             for name in [arguments.only] if arguments.only else tests:
                 ratios = [tests[name](server, arguments, rng) for _ in range(arguments.rounds)]

@@ -65,7 +65,9 @@ def generate(
 
 
 def time_snug(model: Path, arguments: argparse.Namespace, *flags: object) -> float:
-    done = generate(arguments.snug, model, arguments, "run", "--json", "--device", "none", *flags)
+    done = generate(
+        arguments.snug, model, arguments, "run", "--json", "--device", "none", "--draft", 0, *flags
+    )
     report = json.loads(done.stdout)
     if report["measured_peak_bytes"] > report["budget_bytes"]:
         sys.exit(f"the run of {model} passed its budget")

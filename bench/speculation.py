@@ -1,18 +1,26 @@
 #!/usr/bin/env python3
-"""Times decoding with and without speculation, in alternating runs of `snug run`.
+"""Times `snug run` against its own plain decoding, or against peers, in alternating runs.
 
   bench/speculation.py HuggingFaceTB/SmolLM2-1.7B-Instruct --mem 1500M --plain-tokens 16
+  bench/speculation.py big.gguf -md small.gguf --peer 'ik=llama-server -md small.gguf'
 
-The model must take ChatML. Other flags, such as -md, go to the runs that speculate.
+The model must take ChatML. Other flags, such as -md, go to Snug's runs that speculate. A
+peer is a llama-server with its flags. With several, each prompt counts against the fastest.
 """
 
 import argparse
 import json
+import shlex
+import socket
 import statistics
+import subprocess
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.request import Request, urlopen
 
-from compare import ROOT, json_of, positive
+from compare import ROOT, json_of, named, positive
 
 
 def chat_prompt(task: dict[str, Any]) -> str:
@@ -25,24 +33,49 @@ def generate(arguments: argparse.Namespace, task: dict[str, Any], seed: int, *fl
     return json_of(arguments.snug, "run", arguments.model, *common, *budget, *flags)
 
 
+def ask_peer(arguments: argparse.Namespace, task: dict[str, Any], seed: int, command: str) -> Any:
+    """Each run has a new server, as each of Snug's has a new process."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    body = {"prompt": chat_prompt(task), "temperature": task["temperature"], "seed": seed}
+    body["n_predict"] = arguments.tokens
+    request = Request(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode())
+    words = [*shlex.split(command), "-m", arguments.model, "-c", "2048", "--port", str(port)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                try:
+                    timings = json.load(urlopen(request))["timings"]
+                    return {"tokens_per_second": timings["predicted_per_second"]}
+                except OSError:
+                    time.sleep(0.2)
+            raise SystemExit(f"{command} has ended with status {server.returncode}")
+        finally:
+            server.kill()
+
+
 def speedup(
     arguments: argparse.Namespace, task: dict[str, Any], turn: int, flags: list[str]
 ) -> float:
-    ways = {
-        "plain": ["--draft", 0, "-n", arguments.plain_tokens or arguments.tokens],
-        "drafts": [*flags, "-n", arguments.tokens],
+    seed, plain_tokens = arguments.seed + turn, arguments.plain_tokens or arguments.tokens
+    ways = {name: partial(ask_peer, arguments, task, seed, line) for name, line in arguments.peer}
+    ways = ways or {
+        "plain": partial(generate, arguments, task, seed, "--draft", 0, "-n", plain_tokens)
     }
-    order = list(ways)[:: -1 if turn % 2 else 1]
-    runs = {way: generate(arguments, task, arguments.seed + turn, *ways[way]) for way in order}
-    plain, drafts = runs["plain"], runs["drafts"]
-    if plain["tokens"] != drafts["tokens"][: len(plain["tokens"])]:
+    ways["drafts"] = partial(generate, arguments, task, seed, *flags, "-n", arguments.tokens)
+    runs = {way: ways[way]() for way in list(ways)[:: -1 if turn % 2 else 1]}
+    drafts = runs.pop("drafts")
+    if "plain" in runs and runs["plain"]["tokens"] != drafts["tokens"][:plain_tokens]:
         raise SystemExit(f"{task['kind']}: speculation changed the text")
     if drafts["measured_peak_bytes"] > drafts["planned_peak_bytes"]:
         raise SystemExit(f"{task['kind']}: the peak exceeded the plan")
-    ratio: float = drafts["tokens_per_second"] / plain["tokens_per_second"]
+    ratio: float = drafts["tokens_per_second"] / max(
+        run["tokens_per_second"] for run in runs.values()
+    )
     print(
         f"  {task['kind']:8} at {task['temperature']:<4}{ratio:6.2f}x:",
-        f"{plain['tokens_per_second']:5.1f} to {drafts['tokens_per_second']:5.1f} tokens/s,",
+        *(f"{way} {run['tokens_per_second']:.1f}," for way, run in runs.items()),
+        f"Snug {drafts['tokens_per_second']:.1f} tokens/s,",
         f"{drafts['accepted_tokens']} of {drafts['drafted_tokens']} guesses right",
         f"in {len(drafts['tokens'])} tokens ({drafts['drafter']})",
         flush=True,
@@ -59,6 +92,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--mem")
     parser.add_argument("--prompts", type=Path, default=ROOT / "bench/prompts/tuning.json")
+    parser.add_argument("--peer", type=named, action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--only", help="one kind of prompt")
     parser.add_argument("--tokens", type=positive, default=256, help="default: 256")
     parser.add_argument("--plain-tokens", type=positive, help="fewer, for a slow plain run")

@@ -50,6 +50,7 @@ def token_times(program: str, model: Path, cap_gib: float) -> list[float]:
         os.mkfifo(pipe)
         flags = f"--tokens {PROMPT} -n {count} -c 1024 --temp 0 --ignore-eos --mem {cap_bytes}B"
         command = [*entering, program, "run", str(model), *flags.split(), "--logits", str(pipe)]
+        command += ["--draft", "0"]
         seen = arrivals(command, pipe)
     token_bytes = seen[-1][1] // count
     return [next(at for at, total in seen if total > i * token_bytes) for i in range(count)]

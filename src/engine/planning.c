@@ -214,6 +214,7 @@ static void request_held_bytes(snug_plan *plan) {
             const snug_model *model = each->model;
             held = size_add(held, model->opened_bytes + atomic_load(&model->chat_ledger->used) +
                                       model_plan_bytes(model));
+            held += each != plan ? model->graph->matrix_count * sizeof(Weight) : 0;
             request->earlier_peak =
                 size_add(request->earlier_peak, atomic_load(&model->ledger->peak) +
                                                     atomic_load(&model->chat_ledger->peak));
@@ -223,6 +224,23 @@ static void request_held_bytes(snug_plan *plan) {
                                              planning_resize_bytes(plan->model));
 }
 
+/* A draft model's matrices are held at 8 bits, which costs it almost no hits. */
+static const Graph *narrow_graph(Arena *arena, const Graph *graph) {
+    Graph *narrow = arena_alloc(arena, sizeof *narrow);
+    Weight *matrices = arena_alloc(arena, graph->matrix_count * sizeof *matrices);
+    if (narrow == NULL || matrices == NULL) {
+        return NULL;
+    }
+    *narrow = *graph;
+    narrow->matrices = memcpy(matrices, graph->matrices, graph->matrix_count * sizeof *matrices);
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        if (op_matrix(op) != NO_ID) {
+            weight_narrow(&matrices[op_matrix(op)]);
+        }
+    }
+    return narrow;
+}
+
 static snug_status add_cotenant(snug_plan *plan, const snug_model *model, snug_error *error) {
     Ledger *ledger = plan->model->ledger;
     plan->cotenant = ledger_alloc(ledger, sizeof *plan);
@@ -230,7 +248,12 @@ static snug_status add_cotenant(snug_plan *plan, const snug_model *model, snug_e
         return FAIL_MEMORY(ledger, "the plan", error);
     }
     plan->cotenant->model = model;
-    plan->cotenant->inputs.request = (PlanRequest){.graph = model->graph,
+    plan->cotenant->share_arena.ledger = ledger;
+    const Graph *graph = narrow_graph(&plan->cotenant->share_arena, model->graph);
+    if (graph == NULL) {
+        return FAIL_MEMORY(ledger, "the plan", error);
+    }
+    plan->cotenant->inputs.request = (PlanRequest){.graph = graph,
                                                    .sequences = 1,
                                                    .output_rows = 1,
                                                    .snapshots = state_is_recurrent(model->graph)};

@@ -16,7 +16,7 @@ struct snug_plan {
     const snug_model *model;
     PlanInputs inputs;
     Plan *plan;
-    snug_plan *cotenant; /* the draft model's plan, or NULL; has only the three fields above */
+    snug_plan *cotenant; /* the draft model's plan, or NULL; has only those and its arena */
 
     SpeculationChoice speculation;
     bool all_logits, snapshots;
@@ -34,7 +34,7 @@ struct snug_plan {
 
     uint32_t ranks; /* 1 without a cluster */
     bool ranks_use_devices;
-    Arena share_arena;                /* holds the graph of this rank's share of the layers */
+    Arena share_arena;                /* holds the graph of a rank's layers, or of a draft model */
     struct ClusterPlan *cluster_plan; /* set on rank 0 of a cluster, and otherwise NULL */
 };
 

@@ -290,6 +290,54 @@ snug_status weight_bind_vector(const Checkpoint *checkpoint, const char *name, u
     return bind_plain(checkpoint, found, &expected, &(TensorCut){0}, bound, error);
 }
 
+/* ---- Narrowed weights, whose `detail[0]` is their stored type ---- */
+
+static RowFormat stored_format(const Weight *weight) {
+    return row_format_of((WeightType)weight->detail[0], weight->format.columns);
+}
+
+static uint32_t narrowed_extents(const Weight *weight, uint32_t first, uint32_t count,
+                                 Extent out[WEIGHT_MAX_PARTS]) {
+    Weight plain = *weight;
+    plain.layout = NULL;
+    plain.format = stored_format(weight);
+    return weight_extents(&plain, first, count, out);
+}
+
+static void narrowed_repack(const Weight *weight, const StoredRows *stored,
+                            const uint32_t *column_order, uint32_t first, uint32_t count,
+                            void *out) {
+    (void)column_order;
+    const RowFormat format = stored_format(weight);
+    uint8_t *to = out;
+    float values[256];
+    for (uint64_t row = first - stored->first; count-- > 0; row++) {
+        for (uint32_t at = 0; at < format.columns; at += COUNT_OF(values)) {
+            const RowFormat part =
+                row_format_of(TYPE_Q8_0, (uint32_t)size_min(format.columns - at, COUNT_OF(values)));
+            type_find(format.type)
+                ->unpack(&format, stored->parts[0] + row * format.bytes, at, part.columns, values);
+            if (!row_quantize(&part, values, to)) {
+                memset(to, 0, part.bytes);
+            }
+            to += part.bytes;
+        }
+    }
+}
+
+void weight_narrow(Weight *weight) {
+    static const struct WeightLayout narrowed = {narrowed_extents, narrowed_repack};
+    const RowFormat *format = &weight->format;
+    if (weight->layout == NULL && format->bytes >= 2 * (uint64_t)format->columns &&
+        row_format_is_regular(format)) {
+        weight->layout = &narrowed;
+        weight->detail[0] = format->type;
+        weight->format = row_format_of(TYPE_Q8_0, format->columns);
+    }
+}
+
+/* ---- Any layout ---- */
+
 uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
                         Extent out[WEIGHT_MAX_PARTS]) {
     if (weight->layout) {

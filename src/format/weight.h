@@ -97,6 +97,10 @@ snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint
                             uint32_t columns, const TensorCut *cut, Weight *bound,
                             snug_error *error);
 
+/* Makes a plain weight of 16 bits or more arrive as Q8_0, and leaves any other as it is. This
+ * changes its values, so it is only for a draft. */
+void weight_narrow(Weight *weight);
+
 /* Finds where a range of rows is stored. Returns the number of extents. */
 uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
                         Extent out[WEIGHT_MAX_PARTS]);

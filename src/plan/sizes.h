@@ -33,6 +33,15 @@ static inline uint64_t copy_bytes(const Weight *weight) {
     return mapped_bytes(0, size_mul(weight->rows, cpu_low_bit_format(&weight->format).bytes));
 }
 
+/* The size of the table that has a float for each column of each matrix, for the low-bit copy. */
+static inline uint64_t copy_scale_bytes(const Graph *graph) {
+    uint64_t columns = 0;
+    for (uint32_t id = 0; id < graph->matrix_count; id++) {
+        columns += graph->matrices[id].format.columns;
+    }
+    return mapped_bytes(0, size_mul(columns, sizeof(float)));
+}
+
 /* The size of the mapping of a weight that needs no repacking. */
 static inline uint64_t plain_mapped_bytes(const Weight *weight) {
     return mapped_bytes(weight_offset(weight), size_mul(weight->rows, weight->format.bytes));

@@ -33,7 +33,7 @@ static inline bool pass_waits_for_disk(const PassCost *cost) {
 }
 
 /* The share of its guesses that each kind of drafter is taken to get right. */
-#define COPY_ACCEPTANCE 0.9
+#define COPY_ACCEPTANCE 0.92
 #define HEAD_ACCEPTANCE 0.8
 #define MODEL_ACCEPTANCE 0.65
 

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
+#include "runtime/copy.h"
 #include "runtime/devices.h"
 #include "runtime/fusion.h"
 #include "runtime/head.h"
@@ -17,6 +18,7 @@
  * some token needs most rows, and unpacking each row once for all tokens saves more. */
 #define MAX_GATED_TOKENS 2
 #define EARLY_ROUTE_MAX_STEPS 6
+#define RESIDENT_COPY_PASSES 8
 
 /* A forward pass that is under way. */
 typedef struct Pass {
@@ -25,9 +27,9 @@ typedef struct Pass {
     const TokenBatch *batch;
     uint32_t tokens, outputs; /* the rows of the batch, and those whose logits are wanted */
     const Op *prepared;       /* the matmul whose input the shared scratch holds, or NULL */
-    RowFormat prepared_for;   /* the format of that matmul's rows */
     bool attended;            /* the next matmul projects the result of attention */
     FusedOps fused;           /* the ops that the next matmul runs as it prepares its input */
+    uint64_t copied_bytes;    /* what the pass has written of the low-bit copy */
     PageStream pages;
 } Pass;
 
@@ -89,14 +91,15 @@ static snug_status run_embed(const Pass *pass, const OpCall *call, snug_error *e
     return SNUG_OK;
 }
 
-static bool input_is_prepared(const Pass *pass, const Op *op, const RowFormat *format,
-                              const MatmulInput *input) {
+static bool input_is_prepared(const Pass *pass, const Op *op, const MatmulInput *input) {
     if (pass->prepared == NULL || pass->prepared->in[0] != op->in[0]) {
         return false;
     }
     const MatrixId earlier = pass->prepared->matmul.matrix;
+    const Weight *matrices = pass->graph->matrices;
     return pass->runtime->weights.matrices[earlier].column_order == input->column_order &&
-           cpu_matmul_shares_input(pass->runtime->cpu.kernels, &pass->prepared_for, format);
+           cpu_matmul_shares_input(pass->runtime->cpu.kernels, &matrices[earlier].format,
+                                   &matrices[op->matmul.matrix].format);
 }
 
 /* Multiplies the prepared input by the whole matrix, one group of rows at a time. */
@@ -118,13 +121,63 @@ static snug_status multiply_groups(WeightStore *store, const OpCall *call, const
                        call->out + scan.first, weight->rows);
         }
         if (writes_copy) {
-            cpu_requantize(&call->cpu, &weight->format, scan.rows, scan.count,
-                           weight_store_copy(store, scan.matrix)->data +
-                               scan.first * cpu_low_bit_format(&weight->format).bytes);
+            copy_write(store, &call->cpu, &scan);
         }
         weight_store_release_rows(store, &scan);
     }
-    store->matrices[op_matrix(call->op)].is_copied |= writes_copy;
+    return SNUG_OK;
+}
+
+static void prepare_input(Pass *pass, const OpCall *call, const RowFormat *format,
+                          const MatmulInput *input) {
+    cpu_matmul_produce(&call->cpu, format, input, fusion_run, &pass->fused);
+    pass->fused.count = 0;
+    pass->prepared = input->column_scales == NULL ? call->op : NULL;
+}
+
+static void multiply_copy(Pass *pass, const OpCall *call) {
+    const WeightStore *store = &pass->runtime->weights;
+    const MatrixId id = op_matrix(call->op);
+    const Weight *weight = &pass->graph->matrices[id];
+    const RowFormat format = cpu_low_bit_format(&weight->format);
+    const MatmulInput input = {.values = call->in[0],
+                               .tokens = call->rows,
+                               .column_scales = store->matrices[id].copy_scales};
+    prepare_input(pass, call, &format, &input);
+    cpu_matmul(&call->cpu, &format, &input, weight_store_copy(store, id)->data, weight->rows,
+               call->out, weight->rows);
+}
+
+/* Whether the pass has not written its share of the low-bit copy yet. */
+static bool may_write_copy(const Pass *pass) {
+    const Plan *plan = pass->runtime->plan;
+    return pass->batch->copy == COPY_WRITE &&
+           (plan_streams_matrices(plan) ||
+            pass->copied_bytes * RESIDENT_COPY_PASSES < plan->memory.regions[REGION_COPY]);
+}
+
+static snug_status multiply_matrix(Pass *pass, const OpCall *call, snug_error *error) {
+    WeightStore *store = &pass->runtime->weights;
+    const MatrixId id = op_matrix(call->op);
+    const Weight *weight = &pass->graph->matrices[id];
+    const Placement *placement = &pass->runtime->plan->placements[id];
+    const MatmulInput input = {.values = call->in[0],
+                               .tokens = call->rows,
+                               .column_order = store->matrices[id].column_order};
+    const bool needs_input = !placement->by_columns || placement->resident_rows < weight->rows;
+    if (pass->fused.count > 0 || (needs_input && !input_is_prepared(pass, call->op, &input))) {
+        prepare_input(pass, call, &weight->format, &input);
+    }
+    if (copy_is_due(store, id)) {
+        copy_sample_inputs(store, id, input.values, input.tokens);
+    }
+    if (!copy_is_due(store, id) || !may_write_copy(pass)) {
+        return multiply_groups(store, call, &input, false, error);
+    }
+    pass->copied_bytes += weight_store_copy(store, id)->bytes;
+    copy_begin(store, id);
+    TRY(multiply_groups(store, call, &input, true, error));
+    copy_end(store, id);
     return SNUG_OK;
 }
 
@@ -132,28 +185,10 @@ static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error)
     Runtime *runtime = pass->runtime;
     const MatrixId id = op_matrix(call->op);
     const Weight *weight = &pass->graph->matrices[id];
-    const Placement *placement = &runtime->plan->placements[id];
-    const MatmulInput input = {.values = call->in[0],
-                               .tokens = call->rows,
-                               .column_order = runtime->weights.matrices[id].column_order};
-    const bool needs_input = !placement->by_columns || placement->resident_rows < weight->rows;
-    const bool has_copy = placement->draft_rows == DRAFT_ROWS_COPIED;
-    const bool reads_copy = has_copy && pass->batch->copy == COPY_READ;
-    const RowFormat format = reads_copy ? cpu_low_bit_format(&weight->format) : weight->format;
-    if (pass->fused.count > 0 ||
-        (needs_input && !input_is_prepared(pass, call->op, &format, &input))) {
-        cpu_matmul_produce(&call->cpu, &format, &input, fusion_run, &pass->fused);
-        pass->fused.count = 0;
-        pass->prepared = call->op;
-        pass->prepared_for = format;
-    }
-    if (reads_copy) {
-        cpu_matmul(&call->cpu, &format, &input, weight_store_copy(&runtime->weights, id)->data,
-                   weight->rows, call->out, weight->rows);
+    if (pass->batch->copy == COPY_READ && runtime->weights.matrices[id].is_copied) {
+        multiply_copy(pass, call);
     } else {
-        const bool writes_copy =
-            has_copy && pass->batch->copy == COPY_WRITE && !runtime->weights.matrices[id].is_copied;
-        TRY(multiply_groups(&runtime->weights, call, &input, writes_copy, error));
+        TRY(multiply_matrix(pass, call, error));
     }
     if (call->vectors[0] != NULL) {
         cpu_scale_and_bias(&call->cpu, call->vectors[0], NULL, call->out, call->rows, weight->rows);

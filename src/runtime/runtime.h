@@ -11,7 +11,9 @@ typedef struct Devices Devices;
 
 typedef enum CopyUse {
     COPY_UNUSED,
-    COPY_WRITE, /* the pass also writes what the low-bit copy lacks, from the rows that it reads */
+    /* The pass also writes what the low-bit copy lacks, from the rows that it reads. With resident
+     * weights it writes only a part, so that a short answer does not pay for all of it. */
+    COPY_WRITE,
     /* A draft pass. Its logits mean nothing unless weight_store_has_copy holds afterwards. */
     COPY_READ
 } CopyUse;

@@ -16,7 +16,14 @@ static uint64_t planned_bytes(const WeightStore *store, uint32_t id) {
     return store->plan->placements[id].resident_rows * store->graph->matrices[id].format.bytes;
 }
 
+static RowBuffer *copy_scales(const WeightStore *store) {
+    return &store->buffers[2 * (uint64_t)store->graph->matrix_count];
+}
+
 void matrices_shrink(WeightStore *store, bool was_shed) {
+    if (!plan_has_copy(store->plan)) {
+        row_buffer_shrink(copy_scales(store), 0);
+    }
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         const Placement *placement = &store->plan->placements[id];
         ResidentMatrix *matrix = &store->matrices[id];
@@ -30,9 +37,27 @@ void matrices_shrink(WeightStore *store, bool was_shed) {
                          matrix->loaded_rows * store->graph->matrices[id].format.bytes);
         if (was_shed || placement->draft_rows != DRAFT_ROWS_COPIED) {
             matrix->is_copied = false;
+            matrix->copy_samples = 0;
+            matrix->copy_scales = NULL;
             row_buffer_shrink(weight_store_copy(store, (MatrixId)id), 0);
         }
     }
+}
+
+static snug_status grow_copy(WeightStore *store, snug_error *error) {
+    const Graph *graph = store->graph;
+    TRY(row_buffer_grow(copy_scales(store), store->ledger, copy_scale_bytes(graph), REGION_COPY,
+                        error));
+    float *scales = (float *)copy_scales(store)->data;
+    for (uint32_t id = 0; id < graph->matrix_count; id++) {
+        if (store->plan->placements[id].draft_rows == DRAFT_ROWS_COPIED) {
+            TRY(row_buffer_grow(weight_store_copy(store, (MatrixId)id), store->ledger,
+                                copy_bytes(&graph->matrices[id]), REGION_COPY, error));
+            store->matrices[id].copy_scales = scales;
+        }
+        scales += graph->matrices[id].format.columns;
+    }
+    return SNUG_OK;
 }
 
 snug_status matrices_grow(WeightStore *store, snug_error *error) {
@@ -44,13 +69,7 @@ snug_status matrices_grow(WeightStore *store, snug_error *error) {
                                 error));
         }
     }
-    for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
-        if (store->plan->placements[id].draft_rows == DRAFT_ROWS_COPIED) {
-            TRY(row_buffer_grow(weight_store_copy(store, (MatrixId)id), store->ledger,
-                                copy_bytes(&store->graph->matrices[id]), REGION_COPY, error));
-        }
-    }
-    return SNUG_OK;
+    return plan_has_copy(store->plan) ? grow_copy(store, error) : SNUG_OK;
 }
 
 /* Copies or repacks the oldest row group of the ring into its matrix's buffer. */

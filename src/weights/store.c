@@ -216,7 +216,7 @@ static snug_status make_tables(WeightStore *store, snug_error *error) {
     const Graph *graph = store->graph;
     Ledger *ledger = store->ledger;
     const uint64_t layers = store->plan->experts.layers + store->plan->neurons.layers;
-    const uint64_t buffers = 2 * (uint64_t)graph->matrix_count + layers * LAYER_BUFFERS;
+    const uint64_t buffers = 2 * (uint64_t)graph->matrix_count + 1 + layers * LAYER_BUFFERS;
     store->buffers = ledger_alloc(ledger, buffers * sizeof *store->buffers);
     store->mappings = ledger_alloc(ledger, buffers * sizeof *store->mappings);
     store->matrices = ledger_alloc(ledger, graph->matrix_count * sizeof *store->matrices);
@@ -226,7 +226,7 @@ static snug_status make_tables(WeightStore *store, snug_error *error) {
         store->layers == NULL || store->vectors == NULL) {
         return FAIL_MEMORY(ledger, "the table of weights", error);
     }
-    store->buffer_count = 2 * graph->matrix_count;
+    store->buffer_count = 2 * graph->matrix_count + 1;
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_experts(op) != NULL || op_neurons(graph, op) != NULL) {
             store->layers[store->layer_count++] =

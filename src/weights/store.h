@@ -23,7 +23,9 @@
 #define MAX_HITS_AT_ONCE 64
 
 typedef struct ResidentMatrix {
-    uint32_t loaded_rows;         /* how many rows of the matrix's buffer hold weights */
+    uint32_t loaded_rows; /* how many rows of the matrix's buffer hold weights */
+    float *copy_scales;   /* for each column; runtime/copy.c says what. NULL without a copy */
+    uint32_t copy_samples;
     bool is_copied;               /* its low-bit copy has been written */
     const uint32_t *column_order; /* for a GPTQ matrix with reordered columns; otherwise NULL */
 } ResidentMatrix;
@@ -82,7 +84,7 @@ typedef struct WeightStore {
     uint8_t *staging; /* REGION_STAGING, which the executor may use between calls */
     uint64_t staging_bytes;
 
-    RowBuffer *buffers; /* one for each matrix, then for each matrix's copy, then the layers' */
+    RowBuffer *buffers; /* the matrices', their copies', the copies' scales, and the layers' */
     uint32_t buffer_count;
 
     ResidentMatrix *matrices;

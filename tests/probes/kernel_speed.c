@@ -121,7 +121,7 @@ static void time_matmul(Trial *test, WeightType type, const uint32_t *sizes) {
     test->rows = sizes[0];
     test->bytes = test->rows * test->format.bytes;
     test->operations = 2.0 * test->rows * sizes[1] * tokens;
-    test->input = (MatmulInput){test->in, tokens, NULL};
+    test->input = (MatmulInput){test->in, tokens, NULL, NULL};
     report(test, type, cpu_matmul_scratch(test->cpu.kernels, &test->format, tokens), run_matmul);
 }
 

@@ -204,6 +204,26 @@ static void settings_out_of_range_are_refused(void **state) {
     }
 }
 
+/* With noise of their own, these two would agree on 28% of the positions. */
+static void near_logits_give_the_same_samples(void **state) {
+    (void)state;
+    const float target[TOKENS] = {0, 2, -1, 0.7F, 1.8F, 1},
+                draft[TOKENS] = {0.1F, 1.9F, -1, 0.7F, 1.9F, 1};
+    Fixture made;
+    assert_int_equal(start(&made, plain), SNUG_OK);
+    int first = 0, first_two = 0;
+    for (size_t position = 0; position < DRAWS; position++) {
+        Candidate ranked[2];
+        const int32_t picked = sampler_pick(&made.sampler, target, NULL, position);
+        assert_int_equal(sampler_rank(&made.sampler, draft, NULL, position, ranked, 2), 2);
+        assert_int_equal(ranked[0].id, sampler_pick(&made.sampler, draft, NULL, position));
+        assert_true(ranked[0].logit >= ranked[1].logit);
+        first += ranked[0].id == picked;
+        first_two += ranked[0].id == picked || ranked[1].id == picked;
+    }
+    assert_true(first > 0.93 * DRAWS && first_two > 0.995 * DRAWS);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_filter_keeps_its_tokens),
@@ -214,6 +234,7 @@ int main(void) {
         cmocka_unit_test(ties_and_broken_logits),
         cmocka_unit_test(scanning_picks_what_copying_picks),
         cmocka_unit_test(the_seed_decides),
+        cmocka_unit_test(near_logits_give_the_same_samples),
         cmocka_unit_test(settings_out_of_range_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -50,6 +50,7 @@ typedef struct MatmulInput {
     const float *values;
     uint32_t tokens;
     const uint32_t *column_order; /* weight column i multiplies values[column_order[i]]; or NULL */
+    const float *column_scales;   /* each column is first multiplied by its own; or NULL */
 } MatmulInput;
 
 CpuScratchSize cpu_matmul_scratch(const CpuKernels *kernels, const RowFormat *format,
@@ -77,9 +78,10 @@ static inline RowFormat cpu_low_bit_format(const RowFormat *format) {
     return row_format_of(format->columns % 256 == 0 ? TYPE_Q4_K : TYPE_Q4_1, format->columns);
 }
 
-/* Writes `count` rows to `out` in cpu_low_bit_format. The result is finite whatever they hold. */
+/* Writes `count` rows to `out` in cpu_low_bit_format, each column times its scale. The result is
+ * finite whatever they hold. */
 void cpu_requantize(const CpuBackend *cpu, const RowFormat *format, const uint8_t *rows,
-                    uint32_t count, uint8_t *out);
+                    uint32_t count, const float *column_scales, uint8_t *out);
 
 /* ---- Products that exploit the activation sparsity of a ReLU ---- */
 

@@ -187,7 +187,8 @@ struct CpuKernels {
                      float *out);
 
     /* Rounds a row to `type`, which cpu_low_bit_format has chosen. */
-    void (*requantize)(const RowFormat *format, const uint8_t *row, WeightType type, uint8_t *out);
+    void (*requantize)(const RowFormat *format, const uint8_t *row, const float *scales,
+                       WeightType type, uint8_t *out);
 
     const AttentionKernel *(*attention)(CacheTypes types, uint32_t head_size);
 

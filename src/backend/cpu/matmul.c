@@ -84,6 +84,19 @@ void matmul_prepare_token(const Matmul *matmul, uint32_t token, const float *val
     }
 }
 
+static void prepare_scaled_token(const ParallelMatmul *product, uint32_t token) {
+    const Matmul *matmul = &product->matmul;
+    const uint32_t columns = matmul->format->columns;
+    const float *values = product->input->values + (uint64_t)token * columns;
+    float scaled[PANEL_COLUMNS];
+    for (uint32_t column = 0; column < columns; column += PANEL_COLUMNS) {
+        const uint32_t count = clipped_count(column, columns, PANEL_COLUMNS);
+        product->cpu->kernels->affine(values + column, product->input->column_scales + column, NULL,
+                                      scaled, count);
+        matmul->kernel->prepare(scaled, count, matmul_slice(matmul, column, token));
+    }
+}
+
 static void prepare_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const ParallelMatmul *product = argument;
@@ -93,8 +106,12 @@ static void prepare_task(void *argument, uint64_t first, uint64_t end, uint32_t 
         if (product->produce) {
             product->produce(product->producer, token);
         }
-        matmul_prepare_token(&product->matmul, token, input->values + token * columns,
-                             input->column_order);
+        if (input->column_scales != NULL) {
+            prepare_scaled_token(product, token);
+        } else {
+            matmul_prepare_token(&product->matmul, token, input->values + token * columns,
+                                 input->column_order);
+        }
     }
 }
 
@@ -402,6 +419,7 @@ typedef struct RequantizeArgs {
     const RowFormat *format;
     RowFormat low_bit;
     const uint8_t *rows;
+    const float *scales;
     uint8_t *out;
 } RequantizeArgs;
 
@@ -410,13 +428,15 @@ static void requantize_task(void *argument, uint64_t first, uint64_t end, uint32
     const RequantizeArgs *args = argument;
     for (uint64_t row = first; row < end; row++) {
         args->kernels->requantize(args->format, args->rows + row * args->format->bytes,
-                                  args->low_bit.type, args->out + row * args->low_bit.bytes);
+                                  args->scales, args->low_bit.type,
+                                  args->out + row * args->low_bit.bytes);
     }
 }
 
 void cpu_requantize(const CpuBackend *cpu, const RowFormat *format, const uint8_t *rows,
-                    uint32_t count, uint8_t *out) {
-    RequantizeArgs args = {cpu->kernels, format, cpu_low_bit_format(format), rows, out};
+                    uint32_t count, const float *column_scales, uint8_t *out) {
+    RequantizeArgs args = {cpu->kernels, format,        cpu_low_bit_format(format),
+                           rows,         column_scales, out};
     /* Threads take distant ranges, so that each faults in huge pages of its own. */
     const uint64_t tasks = 2 * (uint64_t)pool_threads(cpu->pool);
     cpu_run_ranges(cpu->pool, count, size_div_up(count, tasks), requantize_task, &args);

@@ -61,6 +61,7 @@ static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
     return plan->fits && plan->fits_this_machine == baseline->fits_this_machine &&
            plan->streamed_bytes_per_token <= streamed + streamed / 8 &&
            plan->context >= context - context / 8 &&
+           (plan->draft_bytes > 0 || baseline->draft_bytes == 0) &&
            device_layers(larger) >= device_layers(smallest);
 }
 

@@ -329,15 +329,10 @@ snug_status speculation_choose(snug_plan *plan, snug_error *error) {
         return SNUG_OK;
     }
     plan_free(trial.plan);
-    if (choice->asked == DRAFTER_COPY) {
-        return may_copy(plan)
-                   ? FAIL(error, SNUG_NO_FIT,
-                          "the budget has no room for a 4-bit copy, which needs %s. Raise --mem, "
-                          "or leave out --drafter",
-                          size_format(copy_least_bytes(plan->model->graph)).text)
-                   : FAIL(error, SNUG_BAD_USAGE,
-                          "a 4-bit copy needs a model of 8 bits or more without experts, in one "
-                          "process on the CPU. Leave out --drafter");
+    if (choice->asked == DRAFTER_COPY && !may_copy(plan)) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "a 4-bit copy needs a model of 8 bits or more without experts, in one "
+                    "process on the CPU. Leave out --drafter");
     }
     const bool has_model = choice->kind == DRAFTER_MODEL;
     TRY(find_guesses(plan, most, false, has_model ? DRAFTER_SLOWDOWN : SUFFIX_SLOWDOWN, &trial,

@@ -112,6 +112,14 @@ static DraftSpan draft_span(const RoundJob *own) {
     return (DraftSpan){own->job->sequence, own->job->length, own->evaluated, own->guesses, 0};
 }
 
+static uint32_t expanded_nodes(const GuessTree *tree) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < tree->count; i++) {
+        count += tree->nodes[i].is_expanded && tree->nodes[i].chance >= 0;
+    }
+    return count;
+}
+
 /* Returns a step without nodes if none pays. */
 static StepChoice choose_step(const Speculator *speculator, Selection now) {
     const Round *round = &speculator->round;
@@ -126,7 +134,7 @@ static StepChoice choose_step(const Speculator *speculator, Selection now) {
     const bool is_probe =
         !round->has_stepped &&
         speculator->credit >= cost_curve_seconds(&speculator->draft_cost, least + step.extra_rows);
-    const bool is_forced = is_probe || now.guesses < round->least_guesses;
+    const bool is_forced = is_probe || expanded_nodes(&round->tree) < round->least_guesses;
     double gain = 0, best_surplus = is_forced ? -INFINITY : 0;
     uint32_t best = 0;
     for (uint32_t count = 1; count <= step.count; count++) {
@@ -248,8 +256,11 @@ snug_status round_grow(Speculator *speculator, snug_error *error) {
     if (round->has_stepped) {
         end_drafting(speculator);
     }
+    round->expected_tokens = round->job_count;
     for (uint32_t i = 0; i < selection.guesses; i++) {
-        tree->nodes[tree->order[tree->roots + i]].is_chosen = true;
+        Guess *guess = &tree->nodes[tree->order[tree->roots + i]];
+        guess->is_chosen = true;
+        round->expected_tokens += guess->chance;
     }
     return status;
 }

@@ -29,6 +29,7 @@ typedef struct Round {
     DraftLimits limits;
     bool has_stepped;
     double seconds; /* the draft steps so far, as estimated */
+    double expected_tokens;
     GuessTree tree;
 } Round;
 

@@ -7,6 +7,8 @@
 /* Where runtime_take_back cannot replay, a recurrent model evaluates accepted guesses again. It
  * gets no new ones while it has more than this many tokens that are not evaluated. */
 #define MOST_RECURRENT_BEHIND 8
+/* With this many tokens a pass from texts, a resident copy would add none. */
+#define ENOUGH_FROM_TEXTS 2.5
 /* This share of the time may go to finding out whether a drafter has begun to pay again. */
 #define PROBING_SHARE 0.01
 /* A copy that has lost time over this many passes is given up, and is tried again after that many,
@@ -197,7 +199,12 @@ uint32_t speculator_add_spans(Speculator *speculator, const snug_job *job, Span 
 CopyUse speculator_begin_pass(Speculator *speculator) {
     speculator->pass_began = os_seconds();
     const Runtime *runtime = session_runtime(speculator->session);
-    return speculator->is_in_round && plan_has_copy(runtime->plan) &&
+    /* While texts give good guesses, a resident model can do without its copy. */
+    const bool is_needed =
+        plan_streams_matrices(runtime->plan) ||
+        speculator->round.expected_tokens < ENOUGH_FROM_TEXTS * speculator->round.job_count ||
+        speculator->round.least_guesses > 0;
+    return speculator->is_in_round && is_needed && plan_has_copy(runtime->plan) &&
                    !weight_store_has_copy(&runtime->weights)
                ? COPY_WRITE
                : COPY_UNUSED;

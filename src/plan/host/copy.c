@@ -30,35 +30,38 @@ uint64_t copy_least_bytes(const Graph *graph) {
     }
     /* A draft would need every expert in memory, and checking it would read most of them. */
     const bool is_dense = graph->expert_count == 0 && graph->neurons == NULL;
-    return is_dense && copied > 0 ? size_add(copied, shared) : 0;
+    return is_dense && copied > 0 ? size_add(size_add(copied, shared), copy_scale_bytes(graph)) : 0;
 }
 
 uint64_t copy_place_resident(Plan *plan, uint64_t room) {
     const Graph *graph = plan->request.graph;
-    uint64_t bytes = 0;
+    const uint64_t scales = copy_scale_bytes(graph);
+    uint64_t bytes = scales;
     bool is_full = false;
     EACH_MATMUL(graph, op) {
         const bool is_wanted = matrix_can_be_copied(graph, op);
         const uint64_t more = is_wanted ? copy_bytes(&graph->matrices[op_matrix(op)]) : 0;
-        is_full |= more > room - bytes;
+        is_full |= bytes + more > room;
         bytes += is_full ? 0 : more;
         plan->placements[op_matrix(op)].draft_rows =
             is_wanted && !is_full ? DRAFT_ROWS_COPIED : DRAFT_ROWS_SHARED;
     }
-    return bytes;
+    return bytes > scales ? bytes : 0;
 }
 
 /* Shares `step` sixteenths of the matrices and copies the others. Returns the size of the copy, or
  * 0 if the draft does not fit `room`. */
 static uint64_t place_sharing(Plan *plan, Ring ring, uint64_t room, uint32_t step, uint64_t *kept) {
     const Graph *graph = plan->request.graph;
-    uint64_t copied = 0, shared = 0;
+    uint64_t copied = copy_scale_bytes(graph), shared = 0;
     uint32_t priority = 0;
+    const Op *head = graph_head(graph);
     EACH_MATMUL(graph, op) {
         const Weight *weight = &graph->matrices[op_matrix(op)];
         priority += GOLDEN_RATIO_FRACTION;
-        const bool is_shared =
-            !matrix_can_be_copied(graph, op) || priority < UINT32_MAX / SHARING_STEPS * step;
+        /* The output matrix is shared first, since its rounding goes straight into the logits. */
+        const bool is_shared = !matrix_can_be_copied(graph, op) ||
+                               (op == head ? 0 : priority) < UINT32_MAX / SHARING_STEPS * step;
         plan->placements[op_matrix(op)].draft_rows =
             is_shared ? DRAFT_ROWS_SHARED : DRAFT_ROWS_COPIED;
         shared += is_shared ? pinned_bytes(weight, weight->rows) : 0;

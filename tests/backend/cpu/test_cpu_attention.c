@@ -315,6 +315,45 @@ static void check_sequences(Checker *test) {
     guarded_release(test);
 }
 
+/* Two branches take turns in the slots after a text. Each must attend as if it were alone. */
+static void check_tree(Checker *test, WeightType type) {
+    enum { TEXT = 50, DEPTH = TREE_MAX_SLOTS / 2, TOKENS = TEXT + 2 * DEPTH, SIZE = 32 };
+    const size_t floats = (size_t)TOKENS * SIZE;
+    const Problem task = {.attention = {.heads = 1, .kv_heads = 1, .head_size = SIZE, .scale = 1},
+                          .types = {type, type},
+                          .tokens = TOKENS};
+    (void)snprintf(test->subject, sizeof test->subject, "a tree in %s", type_find(type)->name);
+    const CpuBackend cpu =
+        guarded_cpu(test, test->kernels, test->one_thread,
+                    cpu_attention_scratch(test->kernels, &task.attention, TOKENS, TOKENS));
+    const float *mixed = random_floats(test, floats, 1);
+    float *line = guarded_floats(test, floats);
+    float *together = guarded_floats(test, floats), *alone = guarded_floats(test, floats);
+    TreeRow tree[TOKENS];
+    for (uint32_t i = 0; i < TOKENS; i++) {
+        const uint64_t others = UINT64_C(0xAAAAAAAAAAAAAAAA) >> i % 2;
+        tree[i] = (TreeRow){0, TEXT, {others, others}};
+    }
+    AttentionSpan span = empty_cache(test, &task, TOKENS);
+    span.tokens = TOKENS;
+    cpu_attend(&cpu, &task.attention, &(AttentionInput){&span, 1, mixed, mixed, mixed, NULL, tree},
+               together);
+    span.tokens = TEXT + DEPTH;
+    for (uint64_t branch = 0; branch < 2; branch++) {
+        for (uint64_t i = 0; i < span.tokens; i++) {
+            const uint64_t slot = i < TEXT ? i : 2 * i - TEXT + branch;
+            memcpy(line + i * SIZE, mixed + slot * SIZE, SIZE * sizeof *line);
+        }
+        cpu_attend(&cpu, &task.attention, &(AttentionInput){&span, 1, line, line, line, NULL, NULL},
+                   alone);
+        for (uint64_t i = (uint64_t)TEXT * SIZE; i < (uint64_t)span.tokens * SIZE; i++) {
+            const uint64_t slot = 2 * (i / SIZE) - TEXT + branch;
+            CHECK(test, fabsf(alone[i] - together[slot * SIZE + i % SIZE]) < 2e-3F);
+        }
+    }
+    guarded_release(test);
+}
+
 enum {
     SEGMENT = CACHE_SEGMENT_PAGES * CACHE_PAGE_TOKENS,
     PARTS_CONTEXT = 4 * SEGMENT,
@@ -481,6 +520,7 @@ static void check_set(Checker *test) {
     static const WeightType types[] = {TYPE_F16, TYPE_Q8_0, TYPE_Q4_0};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         check_poisoned_key(test, types[i]);
+        check_tree(test, types[i]);
         check_rounding(test, types[i], 64, 0, 0);
         check_rounding(test, types[i], 128, 100, 0);
         check_rounding(test, types[i], 128, 100, 20);

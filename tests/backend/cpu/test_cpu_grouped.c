@@ -72,8 +72,8 @@ static void check_format(Checker *test, WeightType type, uint32_t columns, uint3
         random_row(test, &format, rows + row * format.bytes);
     }
     const float *values = exact_input(test, columns);
-    check_products(test, &format, rows, &(MatmulInput){values + columns, 1, NULL});
-    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values + columns, 1, NULL, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, NULL, NULL});
     guarded_release(test);
 }
 

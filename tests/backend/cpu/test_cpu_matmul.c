@@ -35,7 +35,7 @@ static const float *solve(Checker *test, const CpuKernels *kernels, Pool *pool, 
     for (uint64_t token = 0; token < task->tokens; token += max_tokens) {
         const MatmulInput input = {task->values + token * format->columns,
                                    (uint32_t)size_min(task->tokens - token, max_tokens),
-                                   task->order};
+                                   task->order, NULL};
         cpu_matmul_prepare(&cpu, format, &input);
         for (uint32_t row = 0; row < task->rows; row += max_rows) {
             cpu_matmul(&cpu, format, &input, task->weights + row * format->bytes,
@@ -168,6 +168,37 @@ static void check_sharing(Checker *test) {
     CHECK(test, !cpu_matmul_shares_input(test->kernels, &q4_0, &q8_0));
 }
 
+/* A copy has each weight, times its column's scale, to within a step of a 4-bit grid. */
+static void check_low_bit_copy(Checker *test, WeightType type, uint32_t columns) {
+    enum { ROWS = 9 };
+    const RowFormat format = row_format_of(type, columns), low = cpu_low_bit_format(&format);
+    (void)snprintf(test->subject, sizeof test->subject, "a copy of %s", type_find(type)->name);
+    uint8_t *rows = guarded_bytes(test, ROWS * format.bytes);
+    uint8_t *copy = guarded_bytes(test, ROWS * low.bytes);
+    float *scales = random_floats(test, columns, 0.5F);
+    float *stored = guarded_floats(test, columns), *rounded = guarded_floats(test, columns);
+    for (uint64_t i = 0; i < columns; i++) {
+        scales[i] += 1;
+    }
+    for (uint64_t row = 0; row < ROWS; row++) {
+        CHECK(test, row_quantize(&format, random_floats(test, columns, (float)row),
+                                 rows + row * format.bytes));
+    }
+    const CpuBackend cpu = {.kernels = test->kernels, .pool = test->many_threads};
+    cpu_requantize(&cpu, &format, rows, ROWS, scales, copy);
+    for (uint64_t row = 0; row < ROWS; row++) {
+        row_unpack(&format, rows + row * format.bytes, stored);
+        row_unpack(&low, copy + row * low.bytes, rounded);
+        for (uint64_t i = 0; i < columns; i++) {
+            CHECK(test, fabsf(stored[i] * scales[i] - rounded[i]) <= 0.14F * (float)row);
+        }
+    }
+    memset(rows, UINT8_MAX, format.bytes); /* NaN in every type */
+    cpu_requantize(&cpu, &format, rows, 1, scales, copy);
+    CHECK(test, isfinite(row_l2_norm(&low, copy)));
+    guarded_release(test);
+}
+
 static void check_set(Checker *test) {
     for (uint32_t id = 0; id < TYPE_COUNT; id++) {
         if (type_find(id) && type_find(id)->unpack) {
@@ -184,6 +215,11 @@ static void check_set(Checker *test) {
     check_shape(test, TYPE_Q4_0, 32, 130, 530);
     check_shape(test, TYPE_F16, 8, 66, 530);
     check_sharing(test);
+    static const WeightType copied[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0};
+    for (size_t i = 0; i < COUNT_OF(copied); i++) {
+        check_low_bit_copy(test, copied[i], 512);
+        check_low_bit_copy(test, copied[i], 288);
+    }
 }
 
 int main(void) {

@@ -112,12 +112,15 @@ INLINE void requantize_q4_k(const float *slice, block_q4_k *block) {
     }
 }
 
-static void requantize_row(const RowFormat *format, const uint8_t *row, WeightType type,
-                           uint8_t *out) {
+static void requantize_row(const RowFormat *format, const uint8_t *row, const float *scales,
+                           WeightType type, uint8_t *out) {
     _Alignas(CACHE_LINE) float slice[PANEL_COLUMNS];
     for (uint32_t first = 0; first < format->columns; first += PANEL_COLUMNS) {
         const uint32_t columns = (uint32_t)size_min(format->columns - first, PANEL_COLUMNS);
         slice_load(format, row, first, columns, slice);
+        for (uint32_t i = 0; i < columns; i += LANES) {
+            vf_store(slice + i, vf_load(slice + i) * vf_load(scales + first + i));
+        }
         if (type == TYPE_Q4_K) {
             requantize_q4_k(slice, (block_q4_k *)out + first / PANEL_COLUMNS);
             continue;
