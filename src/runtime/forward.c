@@ -624,7 +624,10 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
 }
 
 static Pass pass_start(Runtime *runtime, const TokenBatch *batch) {
-    Pass pass = {.runtime = runtime, .graph = runtime->plan->request.graph, .batch = batch};
+    Pass pass = {.runtime = runtime,
+                 .graph = runtime->plan->request.graph,
+                 .batch = batch,
+                 .fused.runtime = runtime};
     for (uint32_t i = 0; i < batch->span_count; i++) {
         pass.tokens += batch->spans[i].count;
         pass.outputs += batch->spans[i].outputs;
