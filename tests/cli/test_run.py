@@ -84,7 +84,7 @@ def test_each_filter_can_narrow_sampling_to_greedy(run, narrowing):
 
 def test_speculation_leaves_the_text_as_it_is(run, model):
     flags = ("-n", 32, *GREEDY, "--json")
-    plain, drafted = run(*flags).json(), run(*flags, "-md", model).json()
+    plain, drafted = run(*flags, "--draft", 0).json(), run(*flags, "-md", model).json()
     assert plain["drafted_tokens"] == 0 < drafted["accepted_tokens"] <= drafted["drafted_tokens"]
     assert plain["tokens"] == drafted["tokens"] == run(*flags, "--draft", 4).json()["tokens"]
 

@@ -22,7 +22,7 @@ def bytes_read(model, *flags):
 @pytest.mark.parametrize("share", [0, 0.5])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_reads_what_the_plan_says(models, kind, share):
-    flags = (*prompt(3), "-c", 128)
+    flags = (*prompt(3), "-c", 128, "--draft", 0)
     flags += budget_between(models(kind), share, *flags)
     tokens = 24  # enough to drown the timing of the disk, which reads up to a pass at the start
     start_only, _ = bytes_read(models(kind), *flags, "-n", 1)

@@ -91,6 +91,7 @@ int main(int count, char **arguments) {
     options.threads = 3;
     options.draft_tokens = 4;
     options.all_logits = true;
+    options.drafter = "suffix";
     snug_model *model;
     snug_plan *plan;
     snug_session *session;

@@ -281,6 +281,7 @@ int main(int argc, char **argv) {
     options.batch = BATCH;
     options.threads = 2;
     options.sequences = 2;
+    options.drafter = "none";
     snug_model *model = NULL;
     snug_plan *plan = NULL;
     snug_session *session = NULL;

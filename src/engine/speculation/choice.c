@@ -239,7 +239,9 @@ static bool may_copy(const snug_plan *plan) {
     const PlanRequest *request = &plan->inputs.request;
     const DrafterKind asked = plan->speculation.asked;
     const uint64_t bytes = copy_least_bytes(request->graph);
-    const bool is_long = request->new_tokens == 0 || request->new_tokens >= LEAST_COPY_TOKENS;
+    const uint64_t room = size_sub(plan->plan->context, request->prompt_tokens);
+    const bool is_long =
+        size_min(request->new_tokens != 0 ? request->new_tokens : room, room) >= LEAST_COPY_TOKENS;
     return bytes > 0 && plan->ranks == 1 && !plan_uses_devices(plan->plan) &&
            (asked == DRAFTER_COPY ||
             (asked == DRAFTER_AUTOMATIC && is_long && bytes >= LEAST_COPY_BYTES));

@@ -50,6 +50,7 @@ struct Speculator {
     Record records[MODEL_CLASSES];
     Record favourites; /* of the drafter's first choices */
     double credit;     /* seconds that may go to a draft step which does not seem to pay */
+    uint32_t audition; /* the rounds in which the drafter guesses, whatever it promises */
     CopyTrial trial;
     double token_seconds; /* what each token of this round saves in that trial */
     bool is_in_round;

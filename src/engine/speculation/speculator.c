@@ -7,6 +7,10 @@
 /* Where runtime_take_back cannot replay, a recurrent model evaluates accepted guesses again. It
  * gets no new ones while it has more than this many tokens that are not evaluated. */
 #define MOST_RECURRENT_BEHIND 8
+/* Nothing is known of a draft model, so it makes this many guesses in each of its first rounds, or
+ * until it misses. */
+#define AUDITION_ROUNDS 4
+#define AUDITION_GUESSES 4
 /* With this many tokens a pass from texts, a resident copy would add none. */
 #define ENOUGH_FROM_TEXTS 2.5
 /* This share of the time may go to finding out whether a drafter has begun to pay again. */
@@ -28,6 +32,7 @@ Speculator *speculator_create(Ledger *ledger, snug_session *session) {
         speculator->drafter.session = session;
         speculator->drafter.ops = session->plan->speculation.drafter;
         speculator->credit = INFINITY;
+        speculator->audition = speculator->drafter.ops == &model_drafter ? AUDITION_ROUNDS : 0;
         cost_curve_start(&speculator->target_cost);
         cost_curve_start(&speculator->draft_cost);
     }
@@ -110,7 +115,10 @@ static void start_round(Speculator *speculator, snug_job *const *jobs, uint32_t 
     round->most_guesses = (uint32_t)size_min(
         size_min(choice->most_guesses, size_sub(runtime->plan->output_rows, count)),
         size_sub(rows, round->text_rows));
-    round->least_guesses = (uint32_t)size_min(choice->least_guesses, round->most_guesses);
+    const uint64_t least =
+        size_max(choice->least_guesses, speculator->audition > 0 ? AUDITION_GUESSES : 0);
+    speculator->audition -= speculator->audition > 0;
+    round->least_guesses = (uint32_t)size_min(least, round->most_guesses);
     /* Each branch reads the KV cache again, and an accepted side branch is evaluated again. */
     round->branches = speculator->takes_branches &&
                       pass_waits_for_disk(&speculator->target_cost.typical) &&
@@ -258,6 +266,7 @@ static void learn_from(Speculator *speculator, snug_job *job, const Guess *paren
         }
         if (at == parent->favourite) {
             record_add(&speculator->favourites, speculator->drafter.ops->acceptance, is_hit);
+            speculator->audition = is_hit ? speculator->audition : 0;
         }
     }
 }

@@ -207,7 +207,7 @@ def test_jobs_share_their_opening(tiny, family):
 def test_a_hybrid_speculates(tiny, variables):
     variables(shim())
     model, prompt = tiny("qwen35"), text(1, 12) * 4
-    plain = run(model, *ON_TWO_CARDS, "-n", 24, prompt=prompt).json()
+    plain = run(model, *ON_TWO_CARDS, "-n", 24, "--draft", 0, prompt=prompt).json()
     rough = tiny("qwen35", seed=1)
     for draft, least in ((model, 10), (rough, 0)):
         flags = ["-n", 24, "-md", draft, "--draft", 4]

@@ -267,7 +267,7 @@ def test_a_shared_device_leaves_experts_to_the_hosts_cache_when_memory_is_short(
 def test_a_hybrids_state_on_a_card_counts_again_for_a_snapshot(llama, replay):
     model, shape = llama("Q4_K_M", "hybrid-0.8b"), ["-c", 4096]
     plain, drafting = (
-        replay(model, [card(8 * GIB)], *shape, *more) for more in ([], ["--draft", 4])
+        replay(model, [card(8 * GIB)], *shape, *more) for more in (["--draft", 0], [])
     )
     state = 18 * 4 * (16 * 128 * 128 + 3 * 6144)
     assert plain["device_note"] is None

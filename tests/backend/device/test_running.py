@@ -198,7 +198,7 @@ def test_several_sequences_share_passes(tmp_path, variables, fault):
 
 def test_speculation_and_scoring_work_on_devices(model, variables):
     variables(shim())
-    plain = run(model, *ON_TWO_CARDS, "-n", 24).json()
+    plain = run(model, *ON_TWO_CARDS, "-n", 24, "--draft", 0).json()
     drafted = run(model, *ON_TWO_CARDS, "-n", 24, "-md", model, "--draft", 4).json()
     assert drafted["tokens"] == plain["tokens"] and drafted["accepted_tokens"] > 10
 
@@ -212,7 +212,7 @@ def test_speculation_and_scoring_work_on_devices(model, variables):
 def test_graphs_are_reused_between_tokens(model, tmp_path, variables):
     def graphs_for(tokens):
         variables(shim(log=tmp_path / str(tokens)))
-        (device,) = run(model, "--device", "Card0", "-n", tokens).json()["devices"]
+        (device,) = run(model, "--device", "Card0", "-n", tokens, "--draft", 0).json()["devices"]
         assert device["graphs_run"] >= tokens
         return len(logged(tmp_path / str(tokens), "graph", 0))
 
