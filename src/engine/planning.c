@@ -521,7 +521,7 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
     if (status == SNUG_OK && first->cotenant != NULL) {
         status = add_cotenant(plan, first->cotenant->model, error);
     }
-    if (plan->cotenant != NULL) {
+    if (first->cotenant != NULL && plan->cotenant != NULL) {
         plan->cotenant->inputs.request = first->cotenant->inputs.request;
     }
     status = status == SNUG_OK ? complete(plan, error) : status;

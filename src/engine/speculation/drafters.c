@@ -161,13 +161,13 @@ static uint32_t known_tokens(const Drafter *drafter, const Sequence *sequence,
  * half of its tokens probably serves another job, so then the least recently used is taken. */
 static Sequence *find_sequence(const Drafter *drafter, const DraftSpan *span) {
     const PrefixCache *prefixes = &draft_tenant(drafter)->prefixes;
-    Sequence *best = NULL;
+    Sequence *best = prefixes->sequences;
     uint32_t most = 0;
     for (Sequence *each = prefixes->sequences;
          each < prefixes->sequences + prefixes->cache->sequences; each++) {
         uint32_t known = known_tokens(drafter, each, span);
         known = known + MOST_GUESSES >= each->length || 2 * known >= each->length ? known : 0;
-        if (!each->in_use && (best == NULL || known > most ||
+        if (!each->in_use && (best->in_use || known > most ||
                               (known == most && each->last_used < best->last_used))) {
             best = each;
             most = known;

@@ -10,9 +10,10 @@
 #define SLOPE_DRIFT 2e-5
 #define NOISE_VARIANCE 0.01
 /* A pass that stalled says little about the next, so its error counts only up to this. */
-#define MOST_ERROR 0.5
+#define MOST_ERROR 0.3
 /* A slope that is too steep keeps its rows from being tried, so all fade back to the typical. */
 #define SLOPE_RETENTION 0.998
+#define IDLE_RETENTION 0.98F
 
 /* A prior weighs as much as this many guesses, and a record remembers about that many. */
 #define PRIOR_TRIES 8.0F
@@ -65,6 +66,17 @@ void cost_curve_learn(CostCurve *curve, uint32_t rows, double seconds) {
             curve->covariance[i][j] -= shared[i] * shared[j] / variance;
         }
     }
+}
+
+void cost_curve_fade(CostCurve *curve, const CostCurve *busy) {
+    for (uint32_t i = 0; i < COST_TERMS; i++) {
+        const double rest = i == 0 ? fmin(busy->terms[0], curve->terms[0]) : 0;
+        curve->terms[i] = rest + (curve->terms[i] - rest) * IDLE_RETENTION;
+    }
+}
+
+void record_fade(Record *record) {
+    *record = (Record){record->tries * IDLE_RETENTION, record->surplus * IDLE_RETENTION};
 }
 
 float record_correct(const Record *record, float prior) {

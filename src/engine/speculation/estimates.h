@@ -20,6 +20,8 @@ typedef struct CostCurve {
 void cost_curve_start(CostCurve *curve);
 double cost_curve_seconds(const CostCurve *curve, uint32_t rows);
 void cost_curve_learn(CostCurve *curve, uint32_t rows, double seconds);
+/* Moves a curve a little towards its typical costs, at the level that `busy` has measured. */
+void cost_curve_fade(CostCurve *curve, const CostCurve *busy);
 
 /* How the recent guesses of one class did. All zeros is a class without any. */
 typedef struct Record {
@@ -30,6 +32,8 @@ typedef struct Record {
 /* Corrects a prior by the record of its class. */
 float record_correct(const Record *record, float prior);
 void record_add(Record *record, float prior, bool is_hit);
+/* Forgets a little. */
+void record_fade(Record *record);
 
 /* Guesses from a text are classed by their source and the length of their match. */
 #define MATCH_CLASSES 9

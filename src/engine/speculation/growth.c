@@ -9,7 +9,7 @@
 /* More rows than this in one draft step are bound by arithmetic, so two steps do as well. */
 #define MOST_STEP_ROWS 32
 /* A drafter that has fallen further behind a text invests in it, which no one round pays for. */
-#define MOST_CHARGED_TEXT_ROWS 4
+#define MOST_CHARGED_TEXT_ROWS 1
 
 /* The best guesses to check, of those that the trees have now. */
 typedef struct Selection {
@@ -61,8 +61,9 @@ static double expansion_gain(const Speculator *speculator, uint16_t node, double
     }
     /* A guess from a text is there. If it is wrong, the right one also saves what follows. */
     const double known = tree->nodes[guess->first_child].odds.value;
-    return fmax(
-        guess->chance * (hits - known) * (1 + hits) - (guess->chance * known > bar ? 0 : bar), 0);
+    const double replaced = guess->chance * (hits - known) * (1 + hits);
+    const double beside = speculator->round.branches ? guess->chance * (1 - known) * hits : 0;
+    return fmax(fmax(replaced - (guess->chance * known > bar ? 0 : bar), beside - bar), 0);
 }
 
 /* The nodes that one draft step evaluates, each after its parent. */
@@ -79,10 +80,10 @@ static StepChoice list_candidates(const Round *round) {
     uint16_t last[MOST_DRAFTING_JOBS];
     uint32_t slots[MOST_DRAFTING_JOBS];
     bool is_listed[TREE_MAX_NODES] = {false};
-    for (uint16_t i = 0; i < round->job_count; i++) {
+    for (uint32_t i = 0; i < round->job_count; i++) {
         last[i] = round->jobs[i].last;
         slots[i] = round->jobs[i].evaluated;
-        step.nodes[step.count] = i;
+        step.nodes[step.count] = (uint16_t)i;
         step.count += !round->has_stepped;
     }
     const uint64_t most = !round->has_stepped && round->limits.starts_alone
@@ -237,8 +238,8 @@ static void end_drafting(Speculator *speculator) {
 snug_status round_grow(Speculator *speculator, snug_error *error) {
     Round *round = &speculator->round;
     GuessTree *tree = &round->tree;
-    for (uint16_t root = 0; root < tree->roots; root++) {
-        propose_from_text(speculator, root);
+    for (uint32_t root = 0; root < tree->roots; root++) {
+        propose_from_text(speculator, (uint16_t)root);
     }
     snug_status status = SNUG_OK;
     bool can_step = round->job_count <= size_min(round->limits.jobs, round->limits.rows);
@@ -255,6 +256,10 @@ snug_status round_grow(Speculator *speculator, snug_error *error) {
     }
     if (round->has_stepped) {
         end_drafting(speculator);
+    } else if (can_step) {
+        /* An idle drafter gives no evidence, so what has stopped it must fade. */
+        record_fade(&speculator->favourites);
+        cost_curve_fade(&speculator->draft_cost, &speculator->target_cost);
     }
     round->expected_tokens = round->job_count;
     for (uint32_t i = 0; i < selection.guesses; i++) {

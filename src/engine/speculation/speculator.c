@@ -100,13 +100,13 @@ static void start_round(Speculator *speculator, snug_job *const *jobs, uint32_t 
     round->job_count = count;
     round->text_rows = 0;
     bool can_all_guess = true;
-    for (uint16_t i = 0; i < count; i++) {
+    for (uint32_t i = 0; i < count; i++) {
         RoundJob *own = &round->jobs[i];
         own->job = jobs[i];
         own->most_depth = most_useful_depth(jobs[i]);
         own->most_slots = room_after_text(jobs[i]);
         own->evaluated = own->in_line = 0;
-        own->last = jobs[i]->draft.root = jobs[i]->draft.at = i;
+        own->last = jobs[i]->draft.root = jobs[i]->draft.at = (uint16_t)i;
         jobs[i]->draft.has_root = true;
         round->text_rows += jobs[i]->length - jobs[i]->sequence->length;
         can_all_guess &= own->most_depth > 0;
@@ -168,7 +168,7 @@ void speculator_draft(Speculator *speculator, snug_job *const *jobs, uint32_t co
     for (uint32_t i = 0; i < count; i++) {
         text_rows += jobs[i]->length - jobs[i]->sequence->length;
     }
-    for (uint16_t i = 0; i < count; i++) {
+    for (uint32_t i = 0; i < count; i++) {
         if (status != SNUG_OK) {
             job_fail(jobs[i], &cause);
         }
@@ -177,7 +177,7 @@ void speculator_draft(Speculator *speculator, snug_job *const *jobs, uint32_t co
             jobs[i]->draft.has_root = speculator->is_in_round = false;
             continue;
         }
-        jobs[i]->draft.guesses = tree_flatten(&round->tree, i, round->jobs[i].rows);
+        jobs[i]->draft.guesses = tree_flatten(&round->tree, (uint16_t)i, round->jobs[i].rows);
         if (jobs[i]->draft.guesses > 0) {
             sequence_save_before_guesses(jobs[i]->sequence);
         }
