@@ -7,10 +7,8 @@
 #include "engine/generation/admission.h"
 #include "os/pages.h"
 
-snug_status snug_plan_create(const snug_model *model, const snug_plan_options *given,
-                             snug_plan **plan, snug_error *error) {
-    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
-    sized_struct_copy(&options, given);
+static snug_status create_plan(const snug_model *model, snug_plan_options options, snug_plan **plan,
+                               snug_error *error) {
     const bool has_ranks = options.cluster != NULL || options.rank_count > 1;
     TRY(has_ranks ? rank_plan_prepare(model, &options, plan, error)
                   : planning_prepare(model, &options, NULL, plan, error));
@@ -21,6 +19,37 @@ snug_status snug_plan_create(const snug_model *model, const snug_plan_options *g
         *plan = NULL;
     }
     return status;
+}
+
+/* The ranks of a cluster make room for guesses before they know what that costs. Where it may have
+ * cost something, and was not asked for, this plans without them too, and keeps the better plan. */
+static snug_status weigh_cluster_guesses(const snug_model *model, snug_plan_options options,
+                                         snug_plan **plan, snug_error *error) {
+    const snug_plan_info *with = &(*plan)->info;
+    if (with->fits && with->streamed_bytes_per_token == 0 &&
+        with->context >= (options.context != 0 ? options.context : model->graph->trained_context)) {
+        return SNUG_OK;
+    }
+    options.drafter = "none";
+    snug_plan *other;
+    const snug_status status = create_plan(model, options, &other, error);
+    const bool keeps = status == SNUG_OK && with->fits && with->context >= other->info.context &&
+                       with->streamed_bytes_per_token - with->streamed_bytes_per_token / 32 <=
+                           other->info.streamed_bytes_per_token;
+    snug_plan_free(keeps ? other : *plan);
+    *plan = keeps ? *plan : other;
+    return status;
+}
+
+snug_status snug_plan_create(const snug_model *model, const snug_plan_options *given,
+                             snug_plan **plan, snug_error *error) {
+    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    sized_struct_copy(&options, given);
+    TRY(create_plan(model, options, plan, error));
+    const bool is_unasked = (*plan)->speculation.asked == DRAFTER_AUTOMATIC &&
+                            options.draft_tokens == 0 && options.least_draft_tokens == 0;
+    return (*plan)->ranks > 1 && is_unasked ? weigh_cluster_guesses(model, options, plan, error)
+                                            : SNUG_OK;
 }
 
 void snug_plan_free(snug_plan *plan) {

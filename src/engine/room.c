@@ -76,6 +76,7 @@ static snug_status fit_within(Tenant *tenant, uint64_t bytes, const snug_progres
 /* ---- Eviction ---- */
 
 typedef enum Eviction {
+    EVICT_COPIES, /* the low-bit copies of resident models, idle or not */
     EVICT_IDLE_WEIGHTS,
     EVICT_IDLE_PAGES,
     EVICT_IDLE_TENANTS,
@@ -103,7 +104,17 @@ uint64_t room_reachable_bytes(const snug_engine *engine) {
     return size_sub(bytes, floors);
 }
 
+static uint64_t lease_without_copy(const Tenant *tenant) {
+    return lease_resident_weights(&tenant->range) +
+           size_max(tenant->lease.bytes - tenant->weight_room,
+                    lease_roomy_cache(&tenant->range, tenant_wanted_cache_bytes(tenant)));
+}
+
 static bool can_give_way(const Tenant *tenant, Eviction kind) {
+    if (kind == EVICT_COPIES) {
+        return !tenant->has_given_way && tenant->weight_room > 0 &&
+               lease_without_copy(tenant) < tenant->lease.bytes;
+    }
     const bool wants_running = kind == EVICT_RUNNING_WEIGHTS || kind == EVICT_RUNNING_PAGES;
     const PageStore *pages = tenant_pages(tenant);
     if (tenant->has_given_way || pages == NULL || tenant_is_idle(tenant) == wants_running) {
@@ -133,7 +144,9 @@ static void give_way(Tenant *tenant, Eviction kind, uint64_t missing) {
                                                             : tenant->range.least_weights +
                                                                   tenant_wanted_cache_bytes(tenant);
     snug_error cause;
-    if (kind == EVICT_IDLE_PAGES) {
+    if (kind == EVICT_COPIES) {
+        (void)fit_within(tenant, size_max(smaller, lease_without_copy(tenant)), NULL, &cause);
+    } else if (kind == EVICT_IDLE_PAGES) {
         tenant_suspend(tenant);
     } else if (kind == EVICT_IDLE_TENANTS || kind == EVICT_SUSPENDED_TENANTS) {
         tenant_unload(tenant);
@@ -142,7 +155,7 @@ static void give_way(Tenant *tenant, Eviction kind, uint64_t missing) {
         if (with_pages < lease) {
             (void)fit_within(tenant, size_max(smaller, with_pages), NULL, &cause);
         }
-    } else if (tenant->weight_room < tenant->range.full_weights &&
+    } else if (tenant->weight_room < lease_resident_weights(&tenant->range) &&
                smaller >= size_max(with_pages, tenant_floor_bytes(tenant))) {
         (void)fit_within(tenant, smaller, NULL, &cause);
     } else {
@@ -155,7 +168,7 @@ static void give_way(Tenant *tenant, Eviction kind, uint64_t missing) {
 /* Makes tenants other than `asker` give way, up to the kind `last`, until `bytes` more are allowed.
  */
 static void evict(snug_engine *engine, const Tenant *asker, Eviction last, uint64_t bytes) {
-    for (Eviction kind = EVICT_IDLE_WEIGHTS; kind <= last; kind++) {
+    for (Eviction kind = EVICT_COPIES; kind <= last; kind++) {
         EACH_TENANT(engine, tenant) {
             tenant->has_given_way = tenant == asker;
         }
@@ -252,7 +265,7 @@ static void claim_room(Tenant *tenant) {
     const struct {
         Eviction last;
         uint64_t bytes;
-    } claims[] = {{EVICT_IDLE_TENANTS, range->full_weights + size_max(wanted, least)},
+    } claims[] = {{EVICT_IDLE_TENANTS, lease_resident_weights(range) + size_max(wanted, least)},
                   {EVICT_RUNNING_WEIGHTS, range->least_weights + wanted},
                   {EVICT_SUSPENDED_TENANTS, range->least_weights + least}};
     for (size_t i = 0; i < COUNT_OF(claims); i++) {

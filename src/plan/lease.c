@@ -15,6 +15,10 @@
 #define CUSHION_DIVISOR 8
 #define MOST_CUSHION_BYTES (512 * MIB)
 
+uint64_t lease_roomy_cache(const LeaseRange *range, uint64_t needed_bytes) {
+    return needed_bytes + size_max(range->step_bytes, needed_bytes / CACHE_STEP_DIVISOR);
+}
+
 LeaseSplit lease_divide(const LeaseRange *range, uint64_t bytes, uint64_t cache_limit,
                         CacheDemand demand, uint64_t weights_now) {
     const uint64_t spare = size_sub(bytes, range->least_weights);
@@ -30,7 +34,7 @@ LeaseSplit lease_divide(const LeaseRange *range, uint64_t bytes, uint64_t cache_
     const uint64_t needed =
         size_min(size_max(size_min(demand.wanted_bytes, limit), demand.least_bytes), top);
     const uint64_t roomy =
-        size_min(needed + size_max(range->step_bytes, needed / CACHE_STEP_DIVISOR), top);
+        size_min(lease_roomy_cache(range, needed), top);
     const uint64_t fitting =
         size_min(size_max(size_sub(bytes, roomy), range->least_weights), range->full_weights);
     const uint64_t step =
@@ -65,7 +69,7 @@ LeaseRange plan_fixed_range(const Plan *plan, uint64_t outside_bytes) {
     const uint64_t weights =
         plan->memory.runtime_bytes - plan->memory.regions[REGION_CACHE] + outside_bytes;
     return (LeaseRange){weights, weights, layout.least_bytes, layout.most_bytes,
-                        state_opening_bytes(&layout, plan->context)};
+                        state_opening_bytes(&layout, plan->context), plan->memory.regions[REGION_COPY]};
 }
 
 snug_status plan_lease_range(Ledger *ledger, const Plan *shape, LeaseRange *range,

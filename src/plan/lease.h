@@ -20,6 +20,7 @@ typedef struct LeaseRange {
     uint64_t least_weights, full_weights;
     uint64_t least_cache, most_cache;
     uint64_t step_bytes; /* weights move by at least this much, since that means planning again */
+    uint64_t copy_bytes; /* of `full_weights`: a low-bit copy, which takes only spare memory */
 } LeaseRange;
 
 typedef struct LeaseSplit {
@@ -32,6 +33,14 @@ snug_status plan_lease_range(Ledger *ledger, const Plan *shape, LeaseRange *rang
 
 /* The range of a plan whose weights stay where they are, beside `outside_bytes` of drivers. */
 LeaseRange plan_fixed_range(const Plan *plan, uint64_t outside_bytes);
+
+/* The least room in which no weight is streamed. */
+static inline uint64_t lease_resident_weights(const LeaseRange *range) {
+    return range->full_weights - range->copy_bytes;
+}
+
+/* The room that the weights leave a cache which needs this much now. */
+uint64_t lease_roomy_cache(const LeaseRange *range, uint64_t needed_bytes);
 
 /* Divides `bytes`. The weights keep `weights_now` unless they must shrink or can grow by a large
  * step; 0 says that none are loaded. A cache that can spill gets no more than `cache_limit`, unless

@@ -5,8 +5,7 @@
 enum { PAGES = 16, SEQUENCES = 4 };
 
 static int open_session(void **state) {
-    (void)state;
-    open_session_with(SEQUENCES, PAGES, "none");
+    open_session_with(SEQUENCES, PAGES, "none", *state != NULL);
     return 0;
 }
 
@@ -253,6 +252,7 @@ int main(void) {
         SESSION_TEST(a_callback_may_end_its_own_job),
         SESSION_TEST(a_job_that_another_has_ended_gets_no_more_callbacks),
         SESSION_TEST(random_jobs_stay_within_the_pool_and_answer_as_if_alone),
+        {"the same with drafts", random_jobs_stay_within_the_pool_and_answer_as_if_alone, open_session, close_session, &(bool){true}},
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

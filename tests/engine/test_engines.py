@@ -611,3 +611,21 @@ def test_the_example_has_two_models_take_turns(pair, tmp_path):
     texts = [snug("run", path, *flags).json()["text"] for path in pair]
     assert example.stdout.decode() == "".join(f"{text}\n" for text in texts) * 2
     assert SANITIZED or int(report.read_text()) <= budget * MIB
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer takes memory of its own")
+def test_a_copy_gives_way_to_another_models_weights(tmp_path):
+    shape = synthetic.Shape(layers=6, width=768, ffn=2048, heads=12, vocabulary=2048)
+    path = synthetic.write_gguf(tmp_path / "model.gguf", shape, "BF16")
+    size = path.stat().st_size
+    with process(2 * size + 24 * MIB) as running:
+        for slot in (0, 1):
+            running.open(slot, path=path)
+            running.plan(slot, **PLAN)
+            running.session(slot)
+            running.start(slot, **JOB | {"new": 20})
+            assert slot == 1 or running.inspect(0)["weights"] > 1.2 * size, "alone, it has a copy"
+        for _ in range(20):
+            running.step(0)
+            running.step(1)
+        assert running.end(0)["read"] == running.end(1)["read"] == 0

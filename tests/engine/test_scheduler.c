@@ -10,8 +10,7 @@ enum { SEQUENCES = 8 };
 static struct rlimit file_limit;
 
 static int open_session(void **state) {
-    (void)state;
-    open_session_with(SEQUENCES, UNIT_CONTEXT_PAGES, "/tmp");
+    open_session_with(SEQUENCES, UNIT_CONTEXT_PAGES, "/tmp", *state != NULL);
     return getrlimit(RLIMIT_FSIZE, &file_limit);
 }
 
@@ -271,6 +270,7 @@ int main(void) {
         SESSION_TEST(a_loan_that_the_machine_cannot_give_moves_no_page),
         SESSION_TEST(a_full_disk_ends_the_longest_job_and_no_other),
         SESSION_TEST(random_jobs_answer_as_if_alone_while_memory_comes_and_goes),
+        {"the same with drafts", random_jobs_answer_as_if_alone_while_memory_comes_and_goes, open_session, restore_and_close, &(bool){true}},
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

@@ -181,6 +181,31 @@ def test_default_speculation_changes_no_limit_of_a_plan(larger, share):
 
 
 @measures_memory
+@pytest.mark.parametrize("spare", [0, 2, 6, 10, 16])
+def test_a_hybrids_snapshot_pushes_no_weights_out(write, spare):
+    model = write("Q8_0", shape=synthetic.Shape(8, 256, 512, 4, 2, 16, head=128, delta_heads=16))
+    flags = budget(plan(model)["resident_bytes"] + spare * MIB)
+    result = generate(model, "--temp", 0, *flags, n=60)
+    assert result["disk_read_bytes"] == result["spill_written_bytes"] == 0
+
+
+@measures_memory
+def test_a_batch_without_room_for_guesses_gets_no_copy(larger):
+    assert plan(larger, *streaming(larger), "-b", 1)["draft_bytes"] == 0
+
+
+def test_a_cluster_speculates_only_where_that_costs_it_nothing(write):
+    model = write(shape=synthetic.Shape(8, 256, 512, 4, 2, 4096, 8192, head=128, delta_heads=16))
+    least = plan(model, "--ranks", "1G,1G", *PLAIN)["minimum_bytes"]
+    assert plan(model, "--ranks", "1G,1G")["drafter"] == "suffix"
+    for size, flags in ((least + MIB // 2, ()), (least + 8 * MIB, ("--spill", "none"))):
+        default, plain = (
+            plan(model, "--ranks", f"{size}B,{size}B", *flags, *more) for more in ((), PLAIN)
+        )
+        assert default["fits"] and default["context"] == plain["context"]
+
+
+@measures_memory
 def test_a_copy_saves_reads_and_is_made_after_the_first_token(larger):
     flags = ("--temp", 0, "--drafter", "copy", *always(16))
     tight = streaming(larger, *flags)

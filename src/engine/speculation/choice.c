@@ -154,14 +154,18 @@ static double plain_speed(const Plan *plan) {
     return expected_speed(&cost, NULL, 0, 0);
 }
 
+static uint32_t usable_guesses(const Plan *plan, uint32_t guesses) {
+    return (uint32_t)size_min(guesses, plan->output_rows - 1);
+}
+
 static double copy_speed(const Plan *plan, uint32_t guesses) {
     const PassCost target = pass_cost(plan, false), draft = pass_cost(plan, true);
-    return expected_speed(&target, &draft, COPY_ACCEPTANCE, guesses);
+    return expected_speed(&target, &draft, COPY_ACCEPTANCE, usable_guesses(plan, guesses));
 }
 
 static double head_speed(const Plan *plan, uint32_t guesses) {
     const PassCost target = pass_cost(plan, false), draft = head_step_cost(plan);
-    return expected_speed(&target, &draft, HEAD_ACCEPTANCE, guesses);
+    return expected_speed(&target, &draft, HEAD_ACCEPTANCE, usable_guesses(plan, guesses));
 }
 
 static bool keeps_devices(const Plan *made, const Plan *base) {
@@ -193,7 +197,7 @@ static snug_status try_plan(snug_plan *plan, uint32_t guesses, DrafterKind kind,
     trial->inputs.request.budget_bytes = inputs.request.budget_bytes;
     const Plan *made = trial->plan;
     const bool is_as_good =
-        made->fits &&
+        made->fits && usable_guesses(made, guesses) > 0 &&
         made->minimum_bytes <= size_max(inputs.machine.budget_bytes, base->memory.peak_bytes) &&
         (made->streamed_bytes_per_token == 0 || base->streamed_bytes_per_token > 0 || with_head) &&
         (with_head ? plan_holds_head(made) : keeps_devices(made, base)) &&
@@ -391,8 +395,7 @@ void speculation_describe(snug_plan *plan) {
         advise(plan);
     }
     info->drafter = kind_names[choice->kind];
-    info->draft_tokens =
-        (uint32_t)size_min(choice->most_guesses, size_sub(plan->plan->output_rows, 1));
+    info->draft_tokens = usable_guesses(plan->plan, choice->most_guesses);
     info->draft_bytes = plan->plan->memory.regions[REGION_COPY] +
                         head_weight_bytes(plan->plan->request.graph) +
                         (plan->cotenant != NULL ? plan->cotenant->plan->memory.use.weights : 0);

@@ -55,6 +55,7 @@ typedef struct StateLayout {
     /* The memory with which the whole context runs, and the most that the cache will use. They are
      * the same without a spill folder. */
     uint64_t least_bytes, most_bytes;
+    uint32_t live_states; /* of a sequence that decodes: 2 with a snapshot before its guesses */
 } StateLayout;
 
 StateLayout state_layout(const PlanRequest *request, uint32_t context, uint32_t batch);
