@@ -33,8 +33,7 @@ LeaseSplit lease_divide(const LeaseRange *range, uint64_t bytes, uint64_t cache_
     }
     const uint64_t needed =
         size_min(size_max(size_min(demand.wanted_bytes, limit), demand.least_bytes), top);
-    const uint64_t roomy =
-        size_min(lease_roomy_cache(range, needed), top);
+    const uint64_t roomy = size_min(lease_roomy_cache(range, needed), top);
     const uint64_t fitting =
         size_min(size_max(size_sub(bytes, roomy), range->least_weights), range->full_weights);
     const uint64_t step =
@@ -68,8 +67,12 @@ LeaseRange plan_fixed_range(const Plan *plan, uint64_t outside_bytes) {
     const StateLayout layout = state_layout(&plan->request, plan->context, plan->batch);
     const uint64_t weights =
         plan->memory.runtime_bytes - plan->memory.regions[REGION_CACHE] + outside_bytes;
-    return (LeaseRange){weights, weights, layout.least_bytes, layout.most_bytes,
-                        state_opening_bytes(&layout, plan->context), plan->memory.regions[REGION_COPY]};
+    return (LeaseRange){weights,
+                        weights,
+                        layout.least_bytes,
+                        layout.most_bytes,
+                        state_opening_bytes(&layout, plan->context),
+                        plan->memory.regions[REGION_COPY]};
 }
 
 snug_status plan_lease_range(Ledger *ledger, const Plan *shape, LeaseRange *range,

@@ -252,7 +252,8 @@ int main(void) {
         SESSION_TEST(a_callback_may_end_its_own_job),
         SESSION_TEST(a_job_that_another_has_ended_gets_no_more_callbacks),
         SESSION_TEST(random_jobs_stay_within_the_pool_and_answer_as_if_alone),
-        {"the same with drafts", random_jobs_stay_within_the_pool_and_answer_as_if_alone, open_session, close_session, &(bool){true}},
+        {"the same with drafts", random_jobs_stay_within_the_pool_and_answer_as_if_alone,
+         open_session, close_session, &(bool){true}},
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

@@ -270,7 +270,8 @@ int main(void) {
         SESSION_TEST(a_loan_that_the_machine_cannot_give_moves_no_page),
         SESSION_TEST(a_full_disk_ends_the_longest_job_and_no_other),
         SESSION_TEST(random_jobs_answer_as_if_alone_while_memory_comes_and_goes),
-        {"the same with drafts", random_jobs_answer_as_if_alone_while_memory_comes_and_goes, open_session, restore_and_close, &(bool){true}},
+        {"the same with drafts", random_jobs_answer_as_if_alone_while_memory_comes_and_goes,
+         open_session, restore_and_close, &(bool){true}},
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

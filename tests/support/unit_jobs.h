@@ -52,15 +52,16 @@ static inline int close_model(void **state) {
 }
 
 /* The sequences share memory for this many pages. */
-static inline void open_session_with(uint32_t sequences, uint32_t pages, const char *spill, bool drafts) {
+static inline void open_session_with(uint32_t sequences, uint32_t pages, const char *spill,
+                                     bool drafts) {
     snug_plan_options options = plain_options();
     options.sequences = sequences;
     options.cache_tokens = pages * PAGE;
     options.spill = spill;
     if (drafts) {
- options.drafter = "copy";
- options.draft_tokens = options.least_draft_tokens = 6;
-}
+        options.drafter = "copy";
+        options.draft_tokens = options.least_draft_tokens = 6;
+    }
     assert_int_equal(snug_plan_create(model, &options, &plan, NULL), SNUG_OK);
     assert_int_equal(snug_session_create(plan, NULL, &session, NULL), SNUG_OK);
 }

@@ -100,8 +100,9 @@ StateLayout state_layout(const PlanRequest *request, uint32_t context, uint32_t 
         layout.page_bytes[kind] = bytes;
         layout.page_counts[kind] = (uint32_t)(held + cached);
         layout.most_bytes = size_add(layout.most_bytes, size_mul(bytes, most[kind]));
-        layout.least_bytes = size_add(layout.least_bytes,
-                                      size_mul(bytes, size_min(is_state ? spans * layout.live_states : written, held)));
+        layout.least_bytes = size_add(
+            layout.least_bytes,
+            size_mul(bytes, size_min(is_state ? spans * layout.live_states : written, held)));
     }
     if (request->spill_folder == NULL || layout.least_bytes > layout.most_bytes) {
         layout.least_bytes = layout.most_bytes;
@@ -114,7 +115,7 @@ uint64_t state_sequence_cache_bytes(const StateLayout *layout, uint32_t tokens) 
     const uint64_t *bytes = layout->page_bytes;
     return size_add(size_mul(bytes[PAGES_CONTEXT], pages),
                     size_add(size_mul(bytes[PAGES_WINDOW], size_min(pages, layout->ring_pages)),
-size_mul(bytes[PAGES_RECURRENT], layout->live_states)));
+                             size_mul(bytes[PAGES_RECURRENT], layout->live_states)));
 }
 
 uint64_t state_opening_bytes(const StateLayout *layout, uint32_t context) {
