@@ -24,6 +24,9 @@ static void start_admitted_job(snug_job *job, const int32_t *prompt) {
     const snug_model *model = session->plan->model;
     const uint32_t vocabulary = model->graph->vocabulary;
     job->sampler = sampler_start(&job->options, vocabulary, session->buffers.sampler_scratch);
+    if (session->speculator != NULL) {
+        speculator_start(session->speculator, session);
+    }
     output_stream_start(&job->output, model, &job->options, &session->buffers.output,
                         job->sequence->index, prompt, job->prompt_length);
     job->read_bytes_at_start = session_runtime(session)->weights.use.read_bytes;
@@ -71,6 +74,9 @@ snug_status snug_job_end(snug_job *job, snug_result *result, snug_error *error) 
     const Runtime *runtime = session_runtime(session);
     job_finish(job, SNUG_FINISH_CANCELLED);
     job->abandoned = true;
+    if (session->speculator != NULL) {
+        speculator_remember(session->speculator, job);
+    }
     if (job->in_flight == 0 && !session->is_stepping) {
         admission_release(job);
     }

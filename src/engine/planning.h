@@ -54,6 +54,7 @@ typedef struct RankSetting {
 /* Fills in all of a plan but the planner's answer. `rank` is NULL without a cluster. */
 snug_status planning_prepare(const snug_model *model, const snug_plan_options *options,
                              const RankSetting *rank, snug_plan **plan, snug_error *error);
+TmpfsFiles planning_tmpfs_files(const snug_plan *plan);
 /* Runs the planner for this plan's machine and files, which may change `inputs->machine`. */
 snug_status planning_make(const snug_plan *plan, PlanInputs *inputs, Plan **made,
                           snug_error *error);

@@ -3,6 +3,7 @@
 #include "base/sized_struct.h"
 #include "engine/model.h"
 #include "engine/prompt_identity.h"
+#include "engine/speculation/round.h"
 #include "os/limits.h"
 #include "os/pages.h"
 
@@ -25,7 +26,7 @@ static snug_status lease_buffers(snug_session *session, snug_error *error) {
         return FAIL_MEMORY(&session->engine->ledger, "the session", error);
     }
     if (speculates &&
-        (session->speculator = speculator_create(&session->lease.ledger, session)) == NULL) {
+        (session->speculator = ledger_alloc(&session->lease.ledger, sizeof(Speculator))) == NULL) {
         return FAIL_MEMORY(&session->lease.ledger, "speculation", error);
     }
     return job_buffers_init(&session->buffers, &session->lease.ledger, plan->model, plan->plan,

@@ -55,7 +55,7 @@ typedef struct KvCache {
     uint32_t sequences, snapshots;
     CacheSlot *slots;
     SequenceUse *uses;
-    /* Set when a sequence takes over pages that it did not compute. runtime/head.c clears it. */
+    /* Set when a sequence takes over pages that it did not compute. runtime/trail.c clears it. */
     bool is_replaced[PLAN_MAX_SEQUENCES];
 
     uint32_t table_pages;   /* the length of a page table: the context, in pages */

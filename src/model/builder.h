@@ -39,6 +39,10 @@ typedef struct Builder {
  * in any case. */
 snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
                         const Checkpoint *head, PredictionChoice choice, snug_error *error);
+/* Points `reader` at the text model's keys, if it has any. Returns false after refusing them. */
+bool builder_enter_text_config(SettingsReader *reader);
+/* Reads the settings of `builder->architecture` into `builder->config`. */
+void builder_read_config(Builder *builder);
 /* Goes on with the settings and tensors of another checkpoint, for a head that has its own. */
 void builder_turn_to(Builder *builder, const Checkpoint *checkpoint,
                      const Architecture *architecture);

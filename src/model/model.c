@@ -76,19 +76,6 @@ static const Architecture *find_by_class(SettingsReader *reader) {
 
 /* Returns the architecture that the settings name, or NULL after refusing it. For GGUF and for
  * multimodal models, this also points `reader` at the text model's keys. */
-static bool enter_text_config(SettingsReader *reader) {
-    const Value *text = settings_config(reader, "text_config");
-    if (text && text->kind != VALUE_OBJECT) {
-        settings_reject(reader, text, "but must be an object");
-        return false;
-    }
-    if (text) {
-        reader->outer = reader->root;
-        reader->root = text;
-    }
-    return true;
-}
-
 static const Architecture *find_architecture(SettingsReader *reader, bool gguf) {
     if (gguf) {
         const char *name = value_as_string(value_get(reader->root, "general.architecture"));
@@ -100,44 +87,9 @@ static const Architecture *find_architecture(SettingsReader *reader, bool gguf) 
     const char *name = settings_text(reader, settings_config(reader, "model_type"), "");
     const Architecture *architecture =
         *name ? find_named(reader, name, false) : find_by_class(reader);
-    return architecture && (!architecture->multimodal || enter_text_config(reader)) ? architecture
-                                                                                    : NULL;
-}
-
-static void read_config(Builder *builder) {
-    const Architecture *architecture = builder->architecture;
-    SettingsReader *reader = &builder->settings;
-    ModelConfig *config = &builder->config;
-    *config = architecture->defaults;
-    config->has_predictors = builder->checkpoint->has_predictors;
-    config_read(reader, architecture->keys, config);
-    binding_start(builder);
-    if (architecture->read) {
-        architecture->read(reader, config);
-    }
-    config_complete(reader, config);
-    if (config->has_predictors && (!architecture->gguf.predictors || config->experts.count > 0)) {
-        settings_refuse(reader,
-                        "this PowerInfer file holds a %s model%s, but only llama, bamboo, falcon "
-                        "and opt without experts are supported: use an ordinary GGUF of it",
-                        architecture->name, config->experts.count > 0 ? " with experts" : "");
-    }
-    settings_refuse_unsupported(reader, architecture->own_keys, architecture->keys->experts);
-}
-
-void builder_turn_to(Builder *builder, const Checkpoint *checkpoint,
-                     const Architecture *architecture) {
-    SettingsReader *reader = &builder->settings;
-    builder->checkpoint = checkpoint;
-    builder->architecture = architecture;
-    builder->next_layer = 0;
-    *reader =
-        (SettingsReader){checkpoint->settings,
-                         .gguf_name = builder_reads_gguf(builder) ? architecture->gguf.name : NULL,
-                         .arena = reader->arena, .error = reader->error};
-    if (enter_text_config(reader)) {
-        read_config(builder);
-    }
+    return architecture && (!architecture->multimodal || builder_enter_text_config(reader))
+               ? architecture
+               : NULL;
 }
 
 static void build_head(Builder *builder, const Checkpoint *head) {
@@ -178,7 +130,7 @@ snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *chec
     }
     builder->architecture = find_architecture(reader, builder_reads_gguf(builder));
     if (builder->architecture) {
-        read_config(builder);
+        builder_read_config(builder);
     }
     if (builder->architecture && builder_ok(builder)) {
         const HeadKind *kind = builder->architecture->head;

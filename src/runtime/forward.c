@@ -7,7 +7,7 @@
 #include "runtime/copy.h"
 #include "runtime/devices.h"
 #include "runtime/fusion.h"
-#include "runtime/head.h"
+#include "runtime/trail.h"
 
 #include <math.h>
 #include <string.h>
@@ -35,8 +35,7 @@ typedef struct Pass {
 
 /* The place of a value in the activation arena, or NULL for NO_ID. */
 static float *pass_value(const Pass *pass, ValueId id) {
-    const Runtime *runtime = pass->runtime;
-    return id == NO_ID ? NULL : (float *)(runtime->activations + runtime->plan->value_offsets[id]);
+    return id == NO_ID ? NULL : runtime_value(pass->runtime, id);
 }
 
 static uint32_t pass_rows(const Pass *pass, ValueId id) {
@@ -425,7 +424,7 @@ static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error
         run_concat(call);
         break;
     case OP_RECALL:
-        head_recall(pass->runtime, pass->batch, in[0], call->out);
+        trail_recall(pass->runtime, pass->batch, in[0], call->out);
         break;
     case OP_KIND_COUNT:
         break;
@@ -618,7 +617,7 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
         return status;
     }
     runtime->ran_last_pass = true;
-    head_remember(runtime, batch);
+    trail_remember(runtime, batch);
     *error = pass->pages.failure;
     return error->status;
 }

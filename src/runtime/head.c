@@ -8,95 +8,6 @@
 #define BLOCK_ROW_STEP 256
 #define RECENT_TOKENS 2048
 
-/* The hidden states of a sequence's last positions. Position p has row p % HEAD_TRAIL_ROWS. */
-typedef struct Trail {
-    uint32_t first, end; /* the positions whose states the model has computed */
-    uint32_t drafted;    /* the positions from `end` on whose states the head has guessed */
-    int32_t tokens[HEAD_MOST_TOKENS]; /* the tokens at those */
-    float rows[];
-} Trail;
-
-_Static_assert(sizeof(Trail) <= HEAD_TRAIL_HEADER_BYTES, "the plan counts trails");
-
-static const Graph *graph_of(const Runtime *runtime) {
-    return runtime->plan->request.graph;
-}
-
-static float *value_of(const Runtime *runtime, ValueId id) {
-    return (float *)(runtime->activations + runtime->plan->value_offsets[id]);
-}
-
-/* ---- Trails ---- */
-
-snug_status head_init(Runtime *runtime, Ledger *ledger, snug_error *error) {
-    const PlanRequest *request = &runtime->plan->request;
-    if (!graph_has_draft_head(request->graph)) {
-        return SNUG_OK;
-    }
-    runtime->head_trails =
-        ledger_alloc(ledger, head_trail_bytes(request->graph) * request->sequences);
-    return runtime->head_trails != NULL ? SNUG_OK : FAIL_MEMORY(ledger, "the drafting head", error);
-}
-
-static Trail *trail_of(Runtime *runtime, uint32_t sequence) {
-    Trail *trail = (Trail *)(runtime->head_trails + sequence * head_trail_bytes(graph_of(runtime)));
-    if (runtime->cache.is_replaced[sequence]) {
-        runtime->cache.is_replaced[sequence] = false;
-        trail->first = trail->end = trail->drafted = 0;
-    }
-    return trail;
-}
-
-static float *trail_row(Trail *trail, uint32_t position, size_t width) {
-    return trail->rows + position % HEAD_TRAIL_ROWS * width;
-}
-
-static bool trail_leads_to(const Trail *trail, uint32_t position) {
-    return position > trail->first && position <= trail->end;
-}
-
-void head_recall(Runtime *runtime, const TokenBatch *batch, const float *hidden, float *out) {
-    const size_t width = graph_of(runtime)->width;
-    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        Trail *trail = trail_of(runtime, span->sequence);
-        /* Without the state, this one key of the head is poor, which can only cost guesses. */
-        if (trail_leads_to(trail, span->position)) {
-            memcpy(out, trail_row(trail, span->position - 1, width), width * sizeof *out);
-        } else {
-            memset(out, 0, width * sizeof *out);
-        }
-        memcpy(out + width, hidden, (span->count - 1) * width * sizeof *out);
-        hidden += span->count * width;
-        out += span->count * width;
-    }
-}
-
-void head_remember(Runtime *runtime, const TokenBatch *batch) {
-    const Graph *graph = graph_of(runtime);
-    if (!graph_has_draft_head(graph)) {
-        return;
-    }
-    const size_t width = graph->width;
-    const ValueId id = graph_output(graph, GRAPH_OUTPUT_HIDDEN);
-    const float *span_end = value_of(runtime, id);
-    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        const uint32_t rows = graph->values[id].outputs_only ? span->outputs : span->count;
-        const uint32_t kept = (uint32_t)size_min(rows, HEAD_TRAIL_ROWS);
-        const uint32_t end = span->position + span->count;
-        Trail *trail = trail_of(runtime, span->sequence);
-        span_end += rows * width;
-        for (uint32_t back = 1; back <= kept; back++) {
-            memcpy(trail_row(trail, end - back, width), span_end - back * width,
-                   width * sizeof(float));
-        }
-        trail->first = trail_leads_to(trail, end - kept) && kept == span->count
-                           ? (uint32_t)size_max(trail->first, size_sub(end, HEAD_TRAIL_ROWS))
-                           : end - kept;
-        trail->end = end;
-        trail->drafted = 0;
-    }
-}
-
 /* ---- The output matrix ---- */
 
 static uint32_t block_rows(uint32_t vocabulary) {
@@ -114,18 +25,18 @@ uint64_t head_choose_blocks(uint32_t vocabulary, const int32_t *text, uint32_t l
 }
 
 static const float *multiply_blocks(Runtime *runtime, uint32_t tokens, uint64_t blocks) {
-    const Graph *graph = graph_of(runtime);
+    const Graph *graph = runtime_graph(runtime);
     const Op *op = &graph->ops[graph->draft_head.output_op];
     const bool is_own = graph->draft_head.output_op >= graph->draft_head.first_op;
     const MatrixId id = op_matrix(op);
     const Weight *weight = &graph->matrices[id];
     const WeightStore *store = &runtime->weights;
     const MatmulInput input = {
-        .values =
-            value_of(runtime, is_own ? op->in[0] : graph_output(graph, GRAPH_OUTPUT_DRAFT_HIDDEN)),
+        .values = runtime_value(runtime, is_own ? op->in[0]
+                                                : graph_output(graph, GRAPH_OUTPUT_DRAFT_HIDDEN)),
         .tokens = tokens,
         .column_order = store->matrices[id].column_order};
-    float *logits = value_of(runtime, graph_output(graph, GRAPH_OUTPUT_LOGITS));
+    float *logits = runtime_value(runtime, graph_output(graph, GRAPH_OUTPUT_LOGITS));
     cpu_matmul_prepare(&runtime->cpu, &weight->format, &input);
     const uint64_t step = block_rows(weight->rows);
     for (uint64_t first = 0, end; first < weight->rows; first = end) {
@@ -161,7 +72,7 @@ static bool has_own_cache(const Graph *graph) {
 
 bool head_is_resident(const Runtime *runtime) {
     const WeightStore *store = &runtime->weights;
-    const Graph *graph = graph_of(runtime);
+    const Graph *graph = runtime_graph(runtime);
     bool is_resident = store->plan != NULL && !weight_store_was_shed(store);
     for (uint32_t i = graph->draft_head.recall_op; is_resident && i < graph->op_count; i++) {
         const MatrixId id = op_matrix(&graph->ops[i]);
@@ -203,7 +114,7 @@ typedef struct HeadStep {
 
 static void step_add(HeadStep *step, Runtime *runtime, const HeadQuery *query) {
     Trail *trail = trail_of(runtime, query->sequence);
-    const bool stores = has_own_cache(graph_of(runtime));
+    const bool stores = has_own_cache(runtime_graph(runtime));
     const uint32_t rows = stores ? trail->drafted + 1 : 1;
     trail->tokens[trail->drafted] = query->tokens[trail->drafted];
     memcpy(step->tokens + step->token_count, trail->tokens + trail->drafted + 1 - rows,
@@ -229,9 +140,9 @@ static bool step_fits(const HeadStep *step, const Runtime *runtime) {
 }
 
 static snug_status step_compute(const HeadStep *step, Runtime *runtime, snug_error *error) {
-    const Graph *graph = graph_of(runtime);
+    const Graph *graph = runtime_graph(runtime);
     const size_t width = graph->width;
-    float *recalled = value_of(runtime, graph->ops[graph->draft_head.recall_op].out);
+    float *recalled = runtime_value(runtime, graph->ops[graph->draft_head.recall_op].out);
     for (uint32_t i = 0; i < step->count; i++) {
         Trail *trail = step->trails[i];
         for (uint32_t back = step->spans[i].count; back > 0; back--, recalled += width) {
@@ -242,7 +153,7 @@ static snug_status step_compute(const HeadStep *step, Runtime *runtime, snug_err
     const TokenBatch batch = {
         .tokens = step->tokens, .spans = step->spans, .span_count = step->count};
     TRY(runtime_run_head(runtime, &batch, error));
-    const float *guessed = value_of(runtime, graph_output(graph, GRAPH_OUTPUT_DRAFT_HIDDEN));
+    const float *guessed = runtime_value(runtime, graph_output(graph, GRAPH_OUTPUT_DRAFT_HIDDEN));
     for (uint32_t i = 0; i < step->count; i++, guessed += width) {
         Trail *trail = step->trails[i];
         memcpy(trail_row(trail, trail->end + trail->drafted++, width), guessed,

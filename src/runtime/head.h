@@ -3,10 +3,8 @@
 #ifndef SNUG_RUNTIME_HEAD_H
 #define SNUG_RUNTIME_HEAD_H
 
-#include "plan/sizes.h"
-#include "runtime/runtime.h"
+#include "runtime/trail.h"
 
-#define HEAD_MOST_TOKENS (HEAD_TRAIL_ROWS - 1)
 #define HEAD_MOST_QUERIES 32
 
 /* Asks for the logits of the token that follows a sequence and some further tokens. */
@@ -35,13 +33,5 @@ bool head_can_answer(Runtime *runtime, const HeadQuery *query);
  * for the draft, which is no failure. No sequence is changed. */
 snug_status head_guess(Runtime *runtime, const HeadQuery *queries, uint32_t count, uint64_t blocks,
                        const float **logits, snug_error *error);
-
-/* ---- For the runtime. These do nothing for a graph without a head. ---- */
-
-snug_status head_init(Runtime *runtime, Ledger *ledger, snug_error *error);
-/* Carries out OP_RECALL in a pass of the model. */
-void head_recall(Runtime *runtime, const TokenBatch *batch, const float *hidden, float *out);
-/* Adds the hidden states of a pass that has just ended to the trails. */
-void head_remember(Runtime *runtime, const TokenBatch *batch);
 
 #endif

@@ -1,7 +1,7 @@
 #include "runtime/runtime.h"
 
 #include "runtime/devices.h"
-#include "runtime/head.h"
+#include "runtime/trail.h"
 #include "weights/memory.h"
 
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
@@ -17,7 +17,7 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
                             plan->memory.regions[REGION_THREAD_SCRATCH] / plan->request.threads};
     weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
     runtime->plan = plan;
-    TRY(head_init(runtime, ledger, error));
+    TRY(trails_init(runtime, ledger, error));
     return kv_cache_init(&runtime->cache, ledger, plan, reader, error);
 }
 

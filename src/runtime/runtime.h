@@ -108,6 +108,14 @@ void runtime_submit(Runtime *runtime, const TokenBatch *batch);
 snug_status runtime_complete(Runtime *runtime, TokenBatch *batch, const float **logits,
                              snug_error *error);
 
+static inline const Graph *runtime_graph(const Runtime *runtime) {
+    return runtime->plan->request.graph;
+}
+
+static inline float *runtime_value(const Runtime *runtime, ValueId id) {
+    return (float *)(runtime->activations + runtime->plan->value_offsets[id]);
+}
+
 static inline uint32_t runtime_depth(const Runtime *runtime) {
     return runtime->ranks != NULL ? runtime->ranks->count : 1;
 }

@@ -136,9 +136,6 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 }
 
 void admission_release(snug_job *job) {
-    if (job->session->speculator != NULL) {
-        speculator_remember(job->session->speculator, job);
-    }
     prefix_cache_release(session_prefixes(job->session), job->sequence);
     job->sequence = NULL;
     session_resume_jobs(job->session);

@@ -201,24 +201,17 @@ static void note_time(snug_job *job) {
     job->result.decode_seconds = now - job->first_token_time;
 }
 
-void job_sample(snug_job *job, const float *logits) {
+int32_t job_sample(snug_job *job, const float *logits) {
     note_time(job);
     if (job->options.max_tokens == 0) {
         job_finish(job, SNUG_FINISH_MAX_TOKENS);
     }
-    for (uint64_t row = 0; !job->done;) {
-        const float *own = logits + row * job->sampler.vocabulary;
-        const int32_t id = sample_token(job, own);
-        if (id < 0) {
-            break;
-        }
-        row = job->draft.has_root ? speculator_accept(job->session->speculator, job, id) : 0;
-        emit_token(job, id, own);
-        if (row == 0) {
-            break;
-        }
+    const int32_t id = job->done ? -1 : sample_token(job, logits);
+    if (id >= 0) {
+        emit_token(job, id, logits);
     }
     if (job->done && job->failure.status == SNUG_OK) {
         output_stream_finish(&job->output);
     }
+    return id;
 }

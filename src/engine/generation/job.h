@@ -83,8 +83,9 @@ bool job_report_prefill(snug_job *job);
  * than the model's. The result is `logits`, or is valid until the next call. */
 const float *job_adjust_logits(const snug_job *job, const float *logits, uint32_t width,
                                uint32_t length);
-/* Samples and emits tokens from the job's rows of logits, for as long as they were guessed. */
-void job_sample(snug_job *job, const float *logits);
+/* Samples and emits the job's next token, and returns it. Returns -1 if the job ends without one.
+ */
+int32_t job_sample(snug_job *job, const float *logits);
 
 /* Marks a job as done for `reason`. A job that is already done keeps its earlier reason. */
 void job_finish(snug_job *job, snug_finish reason);

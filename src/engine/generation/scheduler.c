@@ -66,6 +66,16 @@ static void add_span(BatchBuilder *batch, snug_job *job, uint32_t most) {
     batch->room -= count + guesses;
 }
 
+/* Samples from the job's rows of logits, for as long as its tokens were guessed. */
+static void sample_tokens(snug_job *job, const float *logits) {
+    uint64_t row = 0;
+    do {
+        const int32_t id = job_sample(job, logits + row * job->sampler.vocabulary);
+        row = id >= 0 && job->draft.has_root ? speculator_accept(job->session->speculator, job, id)
+                                             : 0;
+    } while (row > 0 && !job->done);
+}
+
 static void complete_pass(snug_session *session) {
     Runtime *runtime = session_runtime(session);
     TokenBatch batch;
@@ -95,7 +105,7 @@ static void complete_pass(snug_session *session) {
         if (!job->done && (!has_no_new_tokens(job) || job_report_prefill(job)) && ran &&
             span.outputs > 0) {
             job->recomputing = false;
-            job_sample(job, logits);
+            sample_tokens(job, logits);
         }
         if (job->draft.has_root) {
             speculator_settle(session->speculator, job, text_length);

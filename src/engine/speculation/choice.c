@@ -1,8 +1,7 @@
 #include "engine/speculation/choice.h"
 
 #include "engine/planning.h"
-#include "engine/speculation/drafter.h"
-#include "engine/speculation/speculator.h"
+#include "engine/speculation/round.h"
 #include "plan/host/copy.h"
 #include "plan/host/state.h"
 
@@ -135,7 +134,6 @@ snug_status speculation_prepare(snug_plan *plan, const snug_plan_options *option
     choice->kind = choice->asked == DRAFTER_MODEL ? DRAFTER_MODEL
                    : choice->most_guesses > 0     ? DRAFTER_SUFFIX
                                                   : DRAFTER_NONE;
-    choice->drafter = choice->kind == DRAFTER_MODEL ? &model_drafter : NULL;
     request_guesses(plan, &plan->inputs.request, 0, choice->most_guesses);
     return SNUG_OK;
 }
@@ -263,9 +261,6 @@ static void adopt(snug_plan *plan, Trial *trial, DrafterKind kind) {
     plan->inputs = trial->inputs;
     plan->speculation.most_guesses = trial->guesses;
     plan->speculation.kind = kind;
-    plan->speculation.drafter = kind == DRAFTER_COPY   ? &copy_drafter
-                                : kind == DRAFTER_HEAD ? &head_drafter
-                                                       : plan->speculation.drafter;
 }
 
 static bool may_use_head(const snug_plan *plan) {
@@ -391,7 +386,7 @@ void speculation_describe(snug_plan *plan) {
     SpeculationChoice *choice = &plan->speculation;
     snug_plan_info *info = &plan->info;
     choice->advice.message[0] = '\0';
-    if (plan->plan->fits && choice->asked != DRAFTER_NONE && choice->drafter == NULL) {
+    if (plan->plan->fits && choice->asked != DRAFTER_NONE && choice->kind <= DRAFTER_SUFFIX) {
         advise(plan);
     }
     info->drafter = kind_names[choice->kind];

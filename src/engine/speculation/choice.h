@@ -16,7 +16,6 @@ typedef enum DrafterKind {
 
 typedef struct SpeculationChoice {
     DrafterKind asked, kind;
-    const struct DrafterOps *drafter; /* NULL if `kind` computes no logits */
     const DraftHead *head; /* the model's own or `named_head`, whether or not it drafts; or NULL */
     DraftHead named_head;  /* the caller's `draft_model`, if that is a head */
     uint32_t least_guesses, most_guesses;

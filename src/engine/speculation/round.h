@@ -59,6 +59,10 @@ struct Speculator {
     AnswerHistory history;
 };
 
+static inline uint64_t speculator_bytes(void) {
+    return ledger_cost(sizeof(Speculator));
+}
+
 /* Whether measured times may steer. A device rounds by the shape of a pass, so there they would
  * make a seed's text differ from run to run. */
 static inline bool speculator_is_timed(const Speculator *speculator) {

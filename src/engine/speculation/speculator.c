@@ -21,22 +21,20 @@
 #define RETRIAL_PASSES 256
 #define MOST_RETRIAL_DOUBLINGS 8
 
-uint64_t speculator_bytes(void) {
-    return ledger_cost(sizeof(Speculator));
-}
-
-Speculator *speculator_create(Ledger *ledger, snug_session *session) {
-    Speculator *speculator = ledger_alloc(ledger, sizeof *speculator);
-    if (speculator != NULL) {
-        speculator->session = session;
-        speculator->drafter.session = session;
-        speculator->drafter.ops = session->plan->speculation.drafter;
-        speculator->credit = INFINITY;
-        speculator->audition = speculator->drafter.ops == &model_drafter ? AUDITION_ROUNDS : 0;
-        cost_curve_start(&speculator->target_cost);
-        cost_curve_start(&speculator->draft_cost);
+void speculator_start(Speculator *speculator, snug_session *session) {
+    static const DrafterOps *const drafters[DRAFTER_AUTOMATIC] = {[DRAFTER_COPY] = &copy_drafter,
+                                                                  [DRAFTER_MODEL] = &model_drafter,
+                                                                  [DRAFTER_HEAD] = &head_drafter};
+    if (speculator->session != NULL) {
+        return;
     }
-    return speculator;
+    const DrafterKind kind = session->plan->speculation.kind;
+    speculator->session = speculator->drafter.session = session;
+    speculator->drafter.ops = drafters[kind];
+    speculator->credit = INFINITY;
+    speculator->audition = kind == DRAFTER_MODEL ? AUDITION_ROUNDS : 0;
+    cost_curve_start(&speculator->target_cost);
+    cost_curve_start(&speculator->draft_cost);
 }
 
 /* ---- Starting a round ---- */
@@ -56,9 +54,9 @@ static void follow_plan(Speculator *speculator) {
     if (first->ranks > 1 && plan->request.whole->expert_count == 0) {
         typical->dense_disk = disk_seconds(first->info.streamed_bytes_per_token);
     }
-    if (first->speculation.drafter != NULL) {
+    if (speculator->drafter.ops != NULL) {
         speculator->draft_cost.typical =
-            first->speculation.drafter->typical_cost(&speculator->drafter);
+            speculator->drafter.ops->typical_cost(&speculator->drafter);
     }
 }
 
@@ -123,8 +121,8 @@ static void start_round(Speculator *speculator, snug_job *const *jobs, uint32_t 
     round->branches = speculator->takes_branches &&
                       pass_waits_for_disk(&speculator->target_cost.typical) &&
                       pages->demand.wanted_bytes <= pages->room_bytes;
-    round->limits = choice->drafter != NULL && can_all_guess && round->most_guesses > 0
-                        ? choice->drafter->limits(&speculator->drafter)
+    round->limits = speculator->drafter.ops != NULL && can_all_guess && round->most_guesses > 0
+                        ? speculator->drafter.ops->limits(&speculator->drafter)
                         : (DraftLimits){0};
     round->limits.rows = (uint32_t)size_min(round->limits.rows, round->most_guesses + count);
     round->has_stepped = false;

@@ -21,9 +21,8 @@ typedef struct JobDraft {
     Record records[TEXT_CLASSES];
 } JobDraft;
 
-uint64_t speculator_bytes(void);
-/* Returns NULL if the ledger is full. Free it with ledger_free. */
-Speculator *speculator_create(Ledger *ledger, snug_session *session);
+/* Call this before each job starts. A session allocates its speculator as all zeros. */
+void speculator_start(Speculator *speculator, snug_session *session);
 
 /* Starts a round for jobs that are about to decode together, with no other pass in flight. It may
  * fail jobs, or make them recompute. */
