@@ -122,7 +122,7 @@ def test_ranks_go_without_the_head(large):
 @measures_memory
 def test_a_small_budget_goes_without_the_head(large):
     flags = (*prompt(20), "-n", 20, "-c", 128)
-    limit = budget(plan(large, *flags)["minimum_bytes"] + (4 << 20))
+    limit = budget(plan(large, *flags, "--drafter", "suffix")["minimum_bytes"] + (2 << 20))
     assert plan(large, *flags, *limit)["drafter"] != "head"
     assert_promise_kept(run(large, *flags, *limit))
     assert "no room for the MTP head" in run(large, *flags, *limit, *HEAD, status=3).stderr

@@ -91,7 +91,7 @@ def test_a_short_prompt_behind_a_long_one_starts_within_two_passes(model):
         assert server.post(TEXT, body).status == 200
         return server.state()["use"]["steps_total"] - before
 
-    with serving(model, "-c", 1024, "-b", 64, "-t", 1) as server:
+    with serving(model, "-c", 1024, "-b", 64, "-t", 1, "--draft", 0) as server:
         assert steps_for([5] * 1024) >= 16
         assert 40 <= steps_for([5] * 1024, [6] * 10) <= steps_for([6] * 10) + 1
 

@@ -23,8 +23,10 @@ class Session:
         env=None,
         spills=True,
         cache_type="f16",
-        drafter="auto",
+        drafter=None,
     ):
+        # The default drafter goes by measured times, so the steps that a job takes would vary.
+        drafter = drafter or ("suffix" if draft else "none")
         settings = [model, devices, context, sequences, cache, draft, cache_type, drafter]
         settings += [] if spills else ["none"]
         self.child = subprocess.Popen(
