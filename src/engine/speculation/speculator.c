@@ -13,6 +13,8 @@
 #define AUDITION_GUESSES 4
 /* With this many tokens a pass from texts, a resident copy would add none. */
 #define ENOUGH_FROM_TEXTS 2.5
+/* What three guesses for each of several jobs must promise. */
+#define LEAST_SHARED_COPY_GAIN 1.3
 /* This share of the time may go to finding out whether a drafter has begun to pay again. */
 #define PROBING_SHARE 0.01
 /* A copy that has lost time over this many passes is given up, and is tried again after that many,
@@ -202,16 +204,28 @@ uint32_t speculator_add_spans(Speculator *speculator, const snug_job *job, Span 
     return (uint32_t)(span - first);
 }
 
+/* Writing a resident copy takes a few passes' time. It can wait while texts give good guesses, or
+ * while so many jobs share a pass that drafts would add little. */
+static bool needs_copy(const Speculator *speculator) {
+    const Round *round = &speculator->round;
+    const uint32_t jobs = round->job_count;
+    if (plan_streams_matrices(speculator->costed_plan) || round->least_guesses > 0) {
+        return true;
+    }
+    const PassCost *target = &speculator->target_cost.typical;
+    const double hits = COPY_ACCEPTANCE, tokens = 1 + hits * (1 + hits * (1 + hits));
+    const double seconds =
+        pass_seconds(target, 4 * jobs) + 3 * pass_seconds(&speculator->draft_cost.typical, jobs);
+    return round->expected_tokens < ENOUGH_FROM_TEXTS * jobs &&
+           (jobs == 1 || tokens * pass_seconds(target, jobs) >= LEAST_SHARED_COPY_GAIN * seconds);
+}
+
 CopyUse speculator_begin_pass(Speculator *speculator) {
     speculator->pass_began = os_seconds();
     const Runtime *runtime = session_runtime(speculator->session);
-    /* While texts give good guesses, a resident model can do without its copy. */
-    const bool is_needed =
-        plan_streams_matrices(runtime->plan) ||
-        speculator->round.expected_tokens < ENOUGH_FROM_TEXTS * speculator->round.job_count ||
-        speculator->round.least_guesses > 0;
-    return speculator->is_in_round && is_needed && plan_has_copy(runtime->plan) &&
-                   !weight_store_has_copy(&runtime->weights)
+    return speculator->is_in_round && runtime->plan == speculator->costed_plan &&
+                   plan_has_copy(runtime->plan) && !weight_store_has_copy(&runtime->weights) &&
+                   needs_copy(speculator)
                ? COPY_WRITE
                : COPY_UNUSED;
 }
