@@ -142,5 +142,10 @@ def test_loading_again_stays_inside_the_least_budget(template, tmp_path):
         for change in lambda: os.utime(path), lambda: shutil.copyfile(other, path):
             ask(server, random.Random(0))
             change()
+        # On a stalling disk the copy outlasts the server's wait, and requests get 503 for a while.
+        deadline = time.monotonic() + 60
+        while server.get("/health").status != 200:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
         ask(server, random.Random(0))
         assert server.memory("VmHWM") <= budget
